@@ -1,0 +1,78 @@
+"""A workload's random tensors, and the float64 results that a contestant has to match."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bench import contestants, fusion
+from bench.cases import DTYPES, Case, Workload
+from bench.contestants import Contestant
+from bench.norms import NORMS, Tensors
+from fastnorm._selfcheck import TOLERANCES
+
+
+def shapes_of(workload: Workload) -> dict[str, tuple[int, ...]]:
+    shape = workload.shape
+    vectors = {"weight": (shape[1],), "bias": (shape[1],)}
+    return {"x": shape, **vectors, **fusion.extra_shapes(workload.fusion, shape)}
+
+
+def dtype_of(case: Case, name: str) -> torch.dtype:
+    is_parameter = name in ("weight", "bias")
+    float32 = is_parameter and NORMS[case.workload.norm].float32_parameters
+    return torch.float32 if float32 else DTYPES[case.dtype]
+
+
+def gradients(y: Tensor, tensors: Tensors, dy: Tensor) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(y, [t for t in tensors.values() if t.requires_grad], dy)
+
+
+class Data:
+    """Values that all three dtypes hold exactly, so that one reference serves every case."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        generator = torch.Generator(device).manual_seed(0)
+
+        def random(shape: tuple[int, ...]) -> Tensor:
+            return torch.randn(shape, generator=generator, device=device).half().bfloat16()
+
+        self.workload = workload
+        self.values = {name: random(shape) for name, shape in shapes_of(workload).items()}
+        self.dy = random(workload.shape)
+
+        exact = {name: value.double() for name, value in self.values.items()}
+        if kinks := fusion.KINKS.get(fusion.activation_of(workload.fusion) or ""):
+            # There the slope depends on the last bit of the activation's input.
+            linear = tuple(step for step in workload.fusion if step not in fusion.ACTIVATIONS)
+            before = contestants.ours(replace(workload, fusion=linear))(exact)
+            for kink in kinks:
+                self.dy.masked_fill_((before - kink).abs() < 0.1, 0)
+        for tensor in exact.values():
+            tensor.requires_grad_()
+        y = contestants.ours(workload)(exact)  # in float64 this is the plain formula
+        results = (y.detach(), *gradients(y, exact, self.dy.double()))
+        self.expected = {
+            name: result.float() for name, result in zip(("y", *exact), results, strict=True)
+        }
+
+    def tensors(self, case: Case) -> tuple[Tensors, Tensor]:
+        """New copies of the inputs and of dy."""
+        tensors = {
+            name: case.lay_out(value)
+            if value.shape == self.workload.shape
+            else value.to(dtype_of(case, name), copy=True)
+            for name, value in self.values.items()
+        }
+        return {name: t.requires_grad_() for name, t in tensors.items()}, case.lay_out(self.dy)
+
+    def error(self, case: Case, contestant: Contestant) -> float:
+        """The worst error of the result and the gradients, in units of the tolerance."""
+        tensors, dy = self.tensors(case)
+        y = contestant(tensors)
+        results = (y.detach(), *gradients(y, tensors, dy))
+        errors = [
+            (result.float() - expected).abs_().max() / expected.abs().max().clamp(min=1e-30)
+            for result, expected in zip(results, self.expected.values(), strict=True)
+        ]
+        return float(torch.stack(errors).max()) / TOLERANCES[DTYPES[case.dtype]]

@@ -1,0 +1,43 @@
+"""The operations that stand next to a norm, written as a user of stock would write them."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from bench.norms import Tensors
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda y: F.gelu(y, approximate="tanh"),
+    "hardswish": F.hardswish,
+}
+KINKS = {"relu": (0.0,), "relu6": (0.0, 6.0), "leaky_relu": (0.0,), "hardswish": (-3.0, 3.0)}
+STEPS = ("pre_bias", "modulation", "post_add", *ACTIVATIONS)
+
+
+def activation_of(fusion: tuple[str, ...]) -> str | None:
+    return next((step for step in fusion if step in ACTIVATIONS), None)
+
+
+def extra_shapes(fusion: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    per_sample = (*shape[:2], *(1 for _ in shape[2:]))
+    shapes = {
+        "pre_bias": {"pre_bias": per_sample},
+        "modulation": {"scale": per_sample, "shift": per_sample},
+        "post_add": {"post_add": shape},
+    }
+    return {name: size for step in fusion for name, size in shapes.get(step, {}).items()}
+
+
+def separately(norm: Callable[[Tensors], Tensor], t: Tensors, activation: str | None) -> Tensor:
+    y = norm({**t, "x": t["x"] + t["pre_bias"]} if "pre_bias" in t else t)
+    if "scale" in t:
+        y = y * (1 + t["scale"]) + t["shift"]
+    if "post_add" in t:
+        y = y + t["post_add"]
+    return ACTIVATIONS[activation](y) if activation else y

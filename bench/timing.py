@@ -1,0 +1,69 @@
+"""Clocks. Contestants take turns, and the best round of each counts."""
+
+import ctypes
+import functools
+import math
+import time
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import torch
+
+Key = TypeVar("Key", bound=Hashable)
+
+# Runs the work once for each copy of the inputs.
+Step = Callable[[], object]
+
+# Short calls are repeated for this long, so that a round is more than the clock's noise.
+ROUND_SECONDS = 0.003
+
+
+def keep_freed_memory() -> bool:
+    """Stops glibc from returning memory, whose page faults would take longer than the kernels."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    return bool(mallopt and mallopt(m_mmap_max, 0) and mallopt(m_trim_threshold, 2**31 - 1))
+
+
+def cpu_seconds(step: Step, repeats: int) -> float:
+    step()  # the previous contestant has left other data in the caches
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    return (time.perf_counter() - start) / repeats
+
+
+def cuda_seconds(step: Step, repeats: int) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    for _ in range(repeats):
+        step()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000 / repeats
+
+
+def in_cuda_graph(step: Step) -> Step:
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return functools.partial(torch.cuda.CUDAGraph.replay, graph)
+
+
+def race(
+    steps: dict[Key, Step], clock: Callable[[Step, int], float], rounds: int
+) -> dict[Key, float]:
+    for step in steps.values():
+        step()
+    repeats = {key: math.ceil(ROUND_SECONDS / clock(step, 1)) for key, step in steps.items()}
+    best = dict.fromkeys(steps, math.inf)
+    for _ in range(rounds):
+        for key, step in steps.items():
+            best[key] = min(best[key], clock(step, repeats[key]))
+    return best

@@ -1,0 +1,20 @@
+// The little that differs between the libraries built from these bindings. Each library links one
+// definition, and sets FASTNORM_LIBRARY and FASTNORM_DISPATCH_KEY to where its operators go.
+#pragma once
+
+#include <cstdint>
+
+namespace fastnorm::platform {
+
+enum class Access { read, update, write, scratch };
+
+// As torch's C interface numbers them.
+int32_t device_type();
+
+void* current_stream(int32_t device);
+
+// Every buffer that a call hands to its backend passes through here, so that an emulated device can
+// check the kernels' accesses.
+void declare(const void* data, int64_t bytes, Access access);
+
+}  // namespace fastnorm::platform

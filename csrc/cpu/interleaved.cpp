@@ -1,0 +1,262 @@
+// The interleaved family: channels are innermost, so a vector holds neighbouring slots.
+//
+// A box is a matrix that is walked in bands of a few rows, one vector of columns at a time: the
+// accumulators or coefficients of those columns are loaded once per band, and memory is still read
+// nearly in order. Narrow rows are folded, several side by side, so that they fill whole vectors.
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "cpu/arrays.h"
+#include "cpu/steps.h"
+
+namespace fastnorm::cpu {
+namespace {
+
+// More rows would amortize more, but with a power-of-two pitch they share one set of the L1 cache.
+constexpr int kBandRows = 4;
+
+// Rows that are summed in float32 before the total goes on in double.
+constexpr int64_t kBlockRows = 256 * kBandRows;
+
+struct Matrix {
+  int64_t start;
+  int64_t pitch;
+  int64_t rows;
+  int64_t width;
+};
+
+// Calls `body(offset, column, rows, lanes)` for each vector of columns in each band, where `offset`
+// is the top row's and `rows` is a compile-time constant.
+template <class Body>
+FASTNORM_INLINE void for_bands(const Matrix& matrix, Body body) {
+  int64_t row = 0;
+  const auto bands = [&](auto rows) FASTNORM_LAMBDA {
+    for (; row + rows <= matrix.rows; row += rows) {
+      const int64_t start = matrix.start + row * matrix.pitch;
+      for_vectors(matrix.width, [&](int64_t column, auto lanes)
+                                    FASTNORM_LAMBDA { body(start + column, column, rows, lanes); });
+    }
+  };
+  bands(std::integral_constant<int, kBandRows>{});
+  bands(std::integral_constant<int, 1>{});
+}
+
+template <class X, class Y>
+class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
+  using Base = TypedFamily<Interleaved, X, Y>;
+  using Base::dy_;
+  using Base::problem_;
+  using Base::x_;
+
+ public:
+  Interleaved(const ChannelProblem& problem, const Tensors& tensors, int64_t slots)
+      : Base(problem, tensors),
+        fold_(slots == problem.channels ? fold_for(slots, problem.slot_elements()) : 1),
+        width_(slots * fold_),
+        columns_(3, width_) {}
+
+  int64_t table_length() const override { return width_; }
+
+  void moments(const Box& box, Moments<double>* out) override {
+    const int64_t group = problem_.group_channels(), statistics = box.slots.count / group;
+    bool first = true;
+    for_blocks(box, [&](const Matrix& block) {
+      column_moments(block, this->template result_to_prefetch<Y>(box));
+      for (int64_t column = 0; column < block.width; first = false) {
+        for (int64_t s = 0; s < statistics; ++s, column += group) {
+          const Moments<double> part = merge_columns({column, group}, block.rows);
+          out[s] = first ? part : merge(out[s], part);
+        }
+      }
+    });
+  }
+
+  void sums(const Box& box, float* centres, const SlotSums& out) override {
+    const int64_t slots = box.slots.count;
+    const X* dx = this->template result_to_prefetch<X>(box);
+    repeat(centres, slots);
+    if (fold_ == 1 && box.rows.count <= kBlockRows) {
+      return for_blocks(box, [&](const Matrix& block) { column_sums(block, centres, out, dx); });
+    }
+    std::vector<double> dy(slots), dy_deviation(slots);
+    const SlotSums columns = {columns_[0], columns_[1]};
+    for_blocks(box, [&](const Matrix& block) {
+      column_sums(block, centres, columns, dx);
+      for (int64_t first = 0; first < block.width; first += slots) {
+        for (int64_t slot = 0; slot < slots; ++slot) {
+          dy[slot] += columns.dy[first + slot];
+          dy_deviation[slot] += columns.dy_deviation[first + slot];
+        }
+      }
+    });
+    std::copy(dy.begin(), dy.end(), out.dy);
+    std::copy(dy_deviation.begin(), dy_deviation.end(), out.dy_deviation);
+  }
+
+  template <class Step>
+  void apply(const Box& box, const Maps maps, const Step step) const {
+    for (float* array : {maps.centre, maps.scale, maps.slope, maps.offset}) {
+      repeat(array, box.slots.count);
+    }
+    for_blocks(box, [&](const Matrix block) {
+      const int64_t ahead = box.ahead ? box.ahead : lookahead(block);
+      const bool streamed = box.streamed && elements_to_next_line(step.result + block.start) == 0 &&
+                            block.pitch * sizeof(*step.result) % kLineBytes == 0;
+      for_bands(block, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
+        const auto map =
+            Step::map(maps, [&](const float* array) { return load(array + column, All{}); });
+        const auto walk = [&](auto how) FASTNORM_LAMBDA {
+#pragma GCC unroll 8
+          for (int row = 0; row < decltype(rows)::value; ++row) {
+            step.prefetch(offset + row * block.pitch + ahead);
+            step(map, offset + row * block.pitch, how);
+          }
+        };
+        if constexpr (std::is_same_v<decltype(lanes), All>) {
+          if (streamed) return walk(Streamed{});
+        }
+        walk(lanes);
+      });
+    });
+  }
+
+ private:
+  // Folds until the rows are whole vectors and long enough to hide the latency of an accumulator's
+  // round trip through memory, as long as that leaves rows to amortize the extra columns.
+  static int64_t fold_for(int64_t channels, int64_t rows) {
+    int64_t fold = channels < 8 * kLanes ? kLanes / std::gcd<int64_t>(channels, kLanes) : 1;
+    while (fold * channels < 2 * kLanes) fold *= 2;
+    while (fold > 1 && rows < fold * 4 * kBandRows) fold /= 2;
+    return fold;
+  }
+
+  void repeat(float* array, int64_t slots) const {
+    for (int64_t i = 1; i < fold_; ++i) std::copy_n(array, slots, array + i * slots);
+  }
+
+  static int64_t lookahead(const Matrix& block) {
+    return round_up(kLookahead<X>, kBandRows * block.pitch);
+  }
+
+  // The box as matrices of at most kBlockRows folded rows, and one short row of those left over.
+  template <class Body>
+  FASTNORM_INLINE void for_blocks(const Box& box, Body body) const {
+    const int64_t channels = problem_.channels, set = box.slots.first / channels;
+    const int64_t start =
+        (set * problem_.slot_elements() + box.rows.first) * channels + box.slots.first % channels;
+    const int64_t pitch = fold_ * channels, rows = box.rows.count / fold_;
+    const int64_t left_over = box.rows.count % fold_;
+    for (int64_t row = 0; row < rows + (left_over > 0);) {
+      const bool last = row == rows;
+      const Matrix block = {start + row * pitch, pitch, last ? 1 : lesser(kBlockRows, rows - row),
+                            (last ? left_over : fold_) * box.slots.count};
+      body(block);
+      row += block.rows;
+    }
+  }
+
+  // Leaves each column's centre, sum and squares in `columns_`. The first band is taken about the
+  // first row, and every later one about the mean so far.
+  void column_moments(const Matrix block, const Y* y) {
+    const X* const x = x_;
+    float *const centres = columns_[0], *const sums = columns_[1], *const squares = columns_[2];
+    for_vectors(block.width, [&](int64_t column, auto lanes) FASTNORM_LAMBDA {
+      store(centres + column, load(x + block.start + column, lanes), All{});
+      store(sums + column, Vec{}, All{});
+      store(squares + column, Vec{}, All{});
+    });
+    const int64_t ahead = lookahead(block);
+    for (int64_t done = 0; done < block.rows;) {
+      const int64_t count = lesser(greater<int64_t>(3 * done, kBandRows), block.rows - done);
+      const Matrix part = {block.start + done * block.pitch, block.pitch, count, block.width};
+      for_bands(part, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
+        const Vec centre = load(centres + column, All{});
+        Vec sum = {}, square = {};
+#pragma GCC unroll 8
+        for (int row = 0; row < decltype(rows)::value; ++row, offset += part.pitch) {
+          prefetch(x, offset + ahead);
+          if (y) prefetch(y, offset);
+          const Vec deviation = load(x + offset, lanes) - centre;
+          sum = row ? sum + deviation : deviation;
+          square += deviation * deviation;
+        }
+        store(sums + column, load(sums + column, All{}) + sum, All{});
+        store(squares + column, load(squares + column, All{}) + square, All{});
+      });
+      done += count;
+      for (int64_t column = 0; column < block.width; column += kLanes) {
+        const Moments<Vec> moved = column_vector(column, done).centred();
+        store(centres + column, moved.centre, All{});
+        store(sums + column, moved.sum, All{});
+        store(squares + column, moved.squares, All{});
+      }
+    }
+  }
+
+  FASTNORM_INLINE Moments<Vec> column_vector(int64_t column, int64_t rows) const {
+    return {splat(static_cast<float>(rows)), load(columns_[0] + column, All{}),
+            load(columns_[1] + column, All{}), load(columns_[2] + column, All{})};
+  }
+
+  Moments<double> merge_columns(const Range& columns, int64_t rows) const {
+    const float* centres = columns_[0] + columns.first;
+    if (columns.count == 1) {
+      return {static_cast<double>(rows), *centres, columns_[1][columns.first],
+              columns_[2][columns.first]};
+    }
+    if (columns.count > kBlockRows) {
+      return merge(merge_columns(columns.part(0, 2), rows),
+                   merge_columns(columns.part(1, 2), rows));
+    }
+    Vec excess = {}, sums = {}, squares = {};
+    for_vectors(columns.count, [&](int64_t i, auto lanes) FASTNORM_LAMBDA {
+      excess += only(load(centres + i, All{}) - *centres, lanes);
+    });
+    const float centre = *centres + sum(excess) / static_cast<float>(columns.count);
+    for_vectors(columns.count, [&](int64_t i, auto lanes) FASTNORM_LAMBDA {
+      const Moments<Vec> moved = column_vector(columns.first + i, rows).about(splat(centre));
+      sums += only(moved.sum, lanes);
+      squares += only(moved.squares, lanes);
+    });
+    const Pair total = cpu::sums(sums, squares);
+    return {static_cast<double>(rows * columns.count), centre, total.first, total.second};
+  }
+
+  void column_sums(const Matrix block, const float* centres, const SlotSums out,
+                   const X* dx) const {
+    const X* const x = x_;
+    const Y* const dy = dy_;
+    std::fill_n(out.dy, round_up(block.width, kLanes), 0.0f);
+    std::fill_n(out.dy_deviation, round_up(block.width, kLanes), 0.0f);
+    const int64_t ahead = lookahead(block);
+    for_bands(block, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
+      const Vec centre = load(centres + column, All{});
+      Vec first = {}, second = {};
+#pragma GCC unroll 8
+      for (int row = 0; row < decltype(rows)::value; ++row, offset += block.pitch) {
+        prefetch(x, offset + ahead);
+        prefetch(dy, offset + ahead);
+        if (dx) prefetch(dx, offset);
+        const Vec gradient = load(dy + offset, lanes);
+        first = row ? first + gradient : gradient;
+        second += gradient * (load(x + offset, lanes) - centre);
+      }
+      store(out.dy + column, load(out.dy + column, All{}) + first, All{});
+      store(out.dy_deviation + column, load(out.dy_deviation + column, All{}) + second, All{});
+    });
+  }
+
+  const int64_t fold_;
+  const int64_t width_;
+  const Arrays columns_;
+};
+
+}  // namespace
+
+std::unique_ptr<Family> interleaved_family(const ChannelProblem& problem, const Tensors& tensors,
+                                           int64_t slots) {
+  return make_family<Interleaved>(problem, tensors, slots);
+}
+
+}  // namespace fastnorm::cpu

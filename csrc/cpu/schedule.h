@@ -1,0 +1,44 @@
+// How a channel norm is divided among threads.
+//
+// A tile is a few whole statistics. A thread finishes a tile, from reduction to result, while it is
+// in cache. Where tiles are too few to occupy the threads each is cut into parts, and the threads
+// meet once between reducing and applying.
+#pragma once
+
+#include "cpu/family.h"
+
+namespace fastnorm::cpu {
+
+class Schedule {
+ public:
+  Schedule(const ChannelProblem& problem, Direction direction, int threads);
+
+  int64_t workers() const { return workers_; }
+  int64_t parts() const { return parts_; }
+  int64_t tile_statistics() const { return tile_statistics_; }
+
+  // A task is one part of one tile, numbered tile * parts() + part.
+  template <class Body>
+  void for_tasks(int64_t worker, Body body) const {
+    const Range own = Range{0, tiles_ * parts_}.part(worker, workers_);
+    for (int64_t task = own.first; task < own.end(); ++task) body(task);
+  }
+  Range statistics(int64_t task) const;
+  Box box(int64_t task) const;
+
+ private:
+  enum class Cut { rows, slots, positions };
+
+  const ChannelProblem problem_;
+  int64_t workers_;
+  int64_t span_;  // no tile crosses a multiple of this many statistics
+  int64_t tile_statistics_;
+  int64_t tiles_per_span_;
+  int64_t tiles_;
+  int64_t parts_ = 1;
+  Cut cut_ = Cut::rows;
+  int64_t ahead_ = 0;
+  bool streamed_;
+};
+
+}  // namespace fastnorm::cpu

@@ -1,0 +1,71 @@
+// The SIMD layer: a vector of floats, and loads and stores that convert. The instruction set is
+// whatever this library is being compiled for.
+//
+// Each variant defines Vec and kLanes (see simd/vec.h), First (fewer than kLanes lanes), and
+//   load(p, lanes)       lanes that are not selected are not read, and are zero
+//   store(p, v, lanes)
+//   only(v, first)       zero in the other lanes, whatever they held
+//   sums(a, b)           over the lanes of each
+//   finish_streaming()   makes streamed stores visible to other threads
+#pragma once
+
+#include <type_traits>
+
+#include "core/dtype.h"
+#include "cpu/threads.h"
+
+#if defined(__AVX512F__)
+#include "cpu/simd/avx512.h"
+#elif defined(__AVX2__)
+#include "cpu/simd/avx2.h"
+#else
+#include "cpu/simd/baseline.h"
+#endif
+
+#define FASTNORM_LAMBDA __attribute__((always_inline))
+
+namespace fastnorm::cpu {
+
+FASTNORM_INLINE Vec only(Vec value, All) { return value; }
+
+FASTNORM_INLINE float sum(Vec value) { return sums(value, value).first; }
+
+// Calls `body(index, lanes)` over `count` elements.
+template <class Body>
+FASTNORM_INLINE void for_vectors(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, All{});
+  if (i < count) body(i, First(count - i));
+}
+
+// The same with `body(index, lanes, way)`. The way alternates between the constants 0 and 1, so
+// that each can have its own accumulator.
+template <class Body>
+FASTNORM_INLINE void for_vectors_two_ways(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    body(i, All{}, 0);
+    body(i + kLanes, All{}, 1);
+  }
+  if (i + kLanes <= count) {
+    body(i, All{}, 0);
+    i += kLanes;
+  }
+  if (i < count) body(i, First(count - i), 1);
+}
+
+// Fetches the vector at `index` into the cache. It need not exist.
+template <class T>
+FASTNORM_INLINE void prefetch(const T* base, int64_t index) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + index * sizeof(T);
+  for (size_t offset = 0; offset < kLanes * sizeof(T); offset += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
+  }
+}
+
+template <class T>
+FASTNORM_INLINE int64_t elements_to_next_line(const T* p) {
+  return -reinterpret_cast<uintptr_t>(p) % kLineBytes / sizeof(T);
+}
+
+}  // namespace fastnorm::cpu

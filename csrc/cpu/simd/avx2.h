@@ -1,0 +1,139 @@
+// AVX2 with FMA and F16C. See simd.h.
+#pragma once
+
+#include <immintrin.h>
+
+namespace fastnorm::cpu {
+using Register = float __attribute__((vector_size(32)));
+using Bits = uint32_t __attribute__((vector_size(32)));
+}  // namespace fastnorm::cpu
+
+#include "cpu/simd/vec.h"
+
+namespace fastnorm::cpu {
+
+struct First {
+  int count;
+
+  FASTNORM_INLINE explicit First(int64_t count) : count(static_cast<int>(count)) {}
+
+  FASTNORM_INLINE static __m256i below(int count) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  }
+  FASTNORM_INLINE __m256i low() const { return below(count); }
+  FASTNORM_INLINE __m256i high() const { return below(count - 8); }
+};
+
+// Fewer than 8 words. No instruction masks 16-bit lanes, so they move as 2, 4 and 8 bytes.
+FASTNORM_INLINE __m128i load_words(const uint16_t* p, int count) {
+  __m128i v = _mm_setzero_si128();
+  if (count & 1) v = _mm_cvtsi32_si128(p[count & 6]);
+  if (count & 2) {
+    int pair;
+    memcpy(&pair, p + (count & 4), sizeof(pair));
+    v = _mm_unpacklo_epi32(_mm_cvtsi32_si128(pair), v);
+  }
+  if (count & 4) v = _mm_unpacklo_epi64(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p)), v);
+  return v;
+}
+FASTNORM_INLINE void store_words(uint16_t* p, __m128i v, int count) {
+  if (count & 4) {
+    _mm_storel_epi64(reinterpret_cast<__m128i*>(p), v);
+    v = _mm_srli_si128(v, 8);
+  }
+  if (count & 2) {
+    const int pair = _mm_cvtsi128_si32(v);
+    memcpy(p + (count & 4), &pair, sizeof(pair));
+    v = _mm_srli_si128(v, 4);
+  }
+  if (count & 1) p[count & 6] = static_cast<uint16_t>(_mm_cvtsi128_si32(v));
+}
+
+struct Words {
+  __m128i low;
+  __m128i high;
+};
+
+FASTNORM_INLINE Words load_words(const void* p, All) {
+  const auto* halves = reinterpret_cast<const __m128i*>(p);
+  return {_mm_loadu_si128(halves), _mm_loadu_si128(halves + 1)};
+}
+FASTNORM_INLINE Words load_words(const void* address, First lanes) {
+  const auto* p = static_cast<const uint16_t*>(address);
+  if (lanes.count < 8) return {load_words(p, lanes.count), _mm_setzero_si128()};
+  return {_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)), load_words(p + 8, lanes.count - 8)};
+}
+FASTNORM_INLINE void store_words(void* address, Words v, All) {
+  auto* p = static_cast<uint16_t*>(address);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), v.low);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p + 8), v.high);
+}
+FASTNORM_INLINE void store_words(void* p, Words v, Streamed) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(p), _mm256_set_m128i(v.high, v.low));
+}
+FASTNORM_INLINE void store_words(void* address, Words v, First lanes) {
+  auto* p = static_cast<uint16_t*>(address);
+  if (lanes.count < 8) return store_words(p, v.low, lanes.count);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), v.low);
+  store_words(p + 8, v.high, lanes.count - 8);
+}
+
+FASTNORM_INLINE Vec load(const float* p, All) {
+  return {_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)};
+}
+FASTNORM_INLINE Vec load(const float* p, First lanes) {
+  return {_mm256_maskload_ps(p, lanes.low()), _mm256_maskload_ps(p + 8, lanes.high())};
+}
+template <class Lanes>
+FASTNORM_INLINE Vec load(const Half* p, Lanes lanes) {
+  const Words words = load_words(p, lanes);
+  return {_mm256_cvtph_ps(words.low), _mm256_cvtph_ps(words.high)};
+}
+template <class Lanes>
+FASTNORM_INLINE Vec load(const BFloat16* p, Lanes lanes) {
+  const Words words = load_words(p, lanes);
+  return {Register(Bits(_mm256_cvtepu16_epi32(words.low)) << 16),
+          Register(Bits(_mm256_cvtepu16_epi32(words.high)) << 16)};
+}
+
+FASTNORM_INLINE void store(float* p, Vec v, All) {
+  _mm256_storeu_ps(p, v.low);
+  _mm256_storeu_ps(p + 8, v.high);
+}
+FASTNORM_INLINE void store(float* p, Vec v, Streamed) {
+  _mm256_stream_ps(p, v.low);
+  _mm256_stream_ps(p + 8, v.high);
+}
+FASTNORM_INLINE void store(float* p, Vec v, First lanes) {
+  _mm256_maskstore_ps(p, lanes.low(), v.low);
+  _mm256_maskstore_ps(p + 8, lanes.high(), v.high);
+}
+template <class Lanes>
+FASTNORM_INLINE void store(Half* p, Vec v, Lanes lanes) {
+  constexpr int kRounding = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  store_words(p, {_mm256_cvtps_ph(v.low, kRounding), _mm256_cvtps_ph(v.high, kRounding)}, lanes);
+}
+template <class Lanes>
+FASTNORM_INLINE void store(BFloat16* p, Vec v, Lanes lanes) {
+  // Packing works within 128-bit halves; the permutation restores the order.
+  const __m256i packed = _mm256_packus_epi32(__m256i(to_bfloat16_bits<Bits>(v.low)),
+                                             __m256i(to_bfloat16_bits<Bits>(v.high)));
+  const __m256i words = _mm256_permute4x64_epi64(packed, 0b11011000);
+  store_words(p, {_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)}, lanes);
+}
+
+FASTNORM_INLINE Vec only(Vec v, First lanes) {
+  return {Register(Bits(v.low) & Bits(lanes.low())), Register(Bits(v.high) & Bits(lanes.high()))};
+}
+
+FASTNORM_INLINE Pair sums(Vec first, Vec second) {
+  const Register a = first.low + first.high, b = second.low + second.high;
+  const Register woven = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+  __m128 half = _mm256_castps256_ps128(woven) + _mm256_extractf128_ps(woven, 1);
+  half += _mm_movehl_ps(half, half);
+  return {half[0], half[1]};
+}
+
+FASTNORM_INLINE void finish_streaming() { _mm_sfence(); }
+
+}  // namespace fastnorm::cpu

@@ -1,0 +1,39 @@
+// Vec: two registers of floats, so that 16-bit data is moved a whole register at a time. The file
+// that includes this has defined `Register`.
+#pragma once
+
+namespace fastnorm::cpu {
+
+constexpr int kLanes = 2 * sizeof(Register) / sizeof(float);
+
+struct Vec {
+  Register low;
+  Register high;
+};
+
+FASTNORM_INLINE Vec splat(float value) { return {value - Register{}, value - Register{}}; }
+
+#define FASTNORM_OPERATOR(op)                                                                  \
+  FASTNORM_INLINE Vec operator op(Vec a, Vec b) { return {a.low op b.low, a.high op b.high}; } \
+  FASTNORM_INLINE Vec operator op(Vec a, float b) { return a op splat(b); }                    \
+  FASTNORM_INLINE Vec& operator op## = (Vec & a, Vec b) { return a = a op b; }
+
+FASTNORM_OPERATOR(+)
+FASTNORM_OPERATOR(-)
+FASTNORM_OPERATOR(*)
+FASTNORM_OPERATOR(/)
+
+#undef FASTNORM_OPERATOR
+
+struct Pair {
+  float first;
+  float second;
+};
+
+// Which lanes an access covers. Each instruction set adds `First`.
+struct All {};
+
+// All, and stored past the caches. The address is aligned to the size of the access or to a line.
+struct Streamed : All {};
+
+}  // namespace fastnorm::cpu

@@ -1,0 +1,111 @@
+// Plain descriptions of how work is laid over threads: written by the plan, read by the kernels.
+#pragma once
+
+#include "core/common.h"
+
+namespace fastnorm::cuda {
+
+constexpr int kWarp = 32;
+
+// The most threads in any block. At this size even 255 registers per thread can be launched.
+constexpr int kBlockThreads = 256;
+
+// The widest global access.
+constexpr int kVectorBytes = 16;
+
+// Division of a value below 2^31 by a constant, as one multiplication and a shift.
+struct Divisor {
+  uint32_t value;
+  uint32_t multiplier;
+  uint32_t shift;
+
+  static Divisor of(int64_t value) {
+    uint32_t shift = 0;
+    while ((int64_t{1} << shift) < value) ++shift;
+    const uint64_t excess = (uint64_t{1} << shift) - value;
+    return {static_cast<uint32_t>(value), static_cast<uint32_t>((excess << 32) / value + 1), shift};
+  }
+
+  FASTNORM_INLINE int divide(int dividend) const {
+    const uint32_t n = dividend;
+    return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift;
+  }
+};
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes;
+};
+
+// Byte offsets into the shared memory of a read-once kernel. The tile of x is at 0.
+struct TileMemory {
+  int dy;
+  int work;     // the partial results and then, in their place, a map per slot
+  int totals;   // backward only: sums per slot
+  int results;  // a Statistic (forward) or Feedback (backward) per statistic
+};
+
+// What a split path's reduce kernel leaves in the workspace: partials[cell][part], where a cell is
+// `cell_slots` neighbouring slots of one statistic. Backward keeps slots apart.
+struct PartialShape {
+  int64_t cell_slots;
+  int64_t parts;
+};
+
+// Planar memory is x[rows][cells][length]: the rows are the samples of a set, and a cell is one
+// plane, or forward a whole group's. A cell is reduced in parts of `part_rows` x `part_length`,
+// each by a team of lanes within a warp.
+struct PlanarTeams {
+  int64_t rows;
+  int64_t length;
+  int64_t length_parts;
+  int64_t parts;
+  int part_rows;
+  int part_length;
+  Divisor window;  // vectors that a team steps over per row of its part
+  int team;
+};
+
+struct PlanarReadOnce {
+  int tile_statistics;
+  int shared_pitch;  // elements; congruent to the global pitch, so vectors stay aligned
+  Divisor window;    // vectors per row of a tile, at most
+  Divisor plane;
+  PlanarTeams teams;
+  TileMemory memory;
+};
+
+struct PlanarApply {
+  int chunk;      // elements per block
+  Divisor plane;  // the positions, capped at `chunk`
+};
+
+// Interleaved memory is a matrix of `width` columns: `fold` rows of the tensor side by side, the
+// fewest that make whole vectors. A block owns a strip of columns in a chunk of one set's rows.
+struct Strips {
+  int64_t width;
+  int fold;
+  int strip_width;
+  int64_t strips;
+  int64_t chunk_rows;
+  int64_t chunks;
+};
+
+struct InterleavedReadOnce {
+  Strips strips;
+  TileMemory memory;
+};
+
+// How many threads of a block lie side by side on a strip, and how many rows they take at once.
+struct ThreadLayout {
+  int across;
+  int down;
+
+  FASTNORM_INLINE static ThreadLayout of(int vectors, int threads) {
+    const int across = lesser(vectors, threads);
+    return {across, threads / across};
+  }
+};
+
+}  // namespace fastnorm::cuda

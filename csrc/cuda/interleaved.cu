@@ -1,0 +1,327 @@
+// The interleaved family: channels are innermost.
+//
+// A block owns a strip of columns in a chunk of rows (see Strips). Each thread keeps to one vector
+// of columns and walks down, so its accumulators and maps stay in registers. With an odd channel
+// count several rows are folded into one that is made of whole vectors; only a set's first and
+// last folded rows then hold a neighbour's elements.
+//
+//   read_once  The chunk is the whole set: copied to shared memory, reduced, combined and applied.
+//              Each tensor is read once.
+//   reduce     Streams the chunk and leaves a partial result per cell.
+//   apply      Streams the chunk, last chunk first.
+#include "cuda/family.cuh"
+
+namespace fastnorm::cuda::interleaved {
+
+// One block's part of the matrix.
+struct Patch {
+  int64_t set;
+  int64_t chunk;
+  int64_t first_column;
+  int columns;
+  int rows;
+  int64_t start;  // offset of its first row's first column
+  int64_t pitch;
+  int head;  // in the first row, the columns below this belong to the set before
+  int tail;  // in the last row, the columns from this on belong to the set after
+
+  FASTNORM_DEVICE static Patch of(const ChannelProblem& problem, const Strips& strips,
+                                  uint32_t block) {
+    Patch patch;
+    const uint32_t strip_count = strips.strips, chunk_count = strips.chunks;
+    patch.set = block / strip_count / chunk_count;
+    patch.chunk = block / strip_count % chunk_count;
+    patch.first_column = int64_t{block % strip_count} * strips.strip_width;
+    patch.columns =
+        static_cast<int>(lesser<int64_t>(strips.strip_width, strips.width - patch.first_column));
+    patch.pitch = strips.width;
+
+    // `fold` is a power of two, so rows are found without a division.
+    const int fold_bits = __ffs(strips.fold) - 1;
+    const int64_t begin = patch.set * problem.slot_elements(),
+                  end = begin + problem.slot_elements();
+    const int64_t first_row = (begin >> fold_bits) + patch.chunk * strips.chunk_rows;
+    const int64_t end_row = (end + strips.fold - 1) >> fold_bits;
+    patch.rows =
+        static_cast<int>(greater<int64_t>(lesser(strips.chunk_rows, end_row - first_row), 0));
+    patch.start = first_row * strips.width + patch.first_column;
+    const auto column_of = [&](int64_t offset) {
+      return static_cast<int>(lesser<int64_t>(greater<int64_t>(offset, 0), patch.columns));
+    };
+    patch.head = column_of(begin * problem.channels - patch.start);
+    patch.tail = column_of(end * problem.channels - patch.start - (patch.rows - 1) * patch.pitch);
+    return patch;
+  }
+
+  // The same rows, densely packed from offset 0.
+  FASTNORM_DEVICE Patch staged() const {
+    Patch patch = *this;
+    patch.start = 0;
+    patch.pitch = columns;
+    return patch;
+  }
+
+  FASTNORM_DEVICE int64_t offset(int row, int column) const { return start + row * pitch + column; }
+};
+
+// The rows of a patch that one thread takes, in its N columns.
+struct Lane {
+  int column;
+  int first_row;
+  int row_step;
+};
+
+template <int N, class Body>
+FASTNORM_DEVICE void for_own_columns(const Patch& patch, Body body) {
+  const auto layout = ThreadLayout::of(patch.columns / N, blockDim.x);
+  const int row = threadIdx.x / layout.across;
+  if (row >= layout.down) return;
+#pragma unroll 1
+  for (int column = threadIdx.x % layout.across * N; column < patch.columns;
+       column += layout.across * N) {
+    body(Lane{column, row, layout.down});
+  }
+}
+
+// Calls `batch(row, count)` for up to kBatch of the lane's rows at a time. A row that may hold a
+// neighbour's elements, or that cannot be loaded as a vector, goes to `edge(row, first, end)`
+// instead, where the elements from `first` up to `end` are the set's.
+template <int N, class Source, class Edge, class Batch>
+FASTNORM_DEVICE void for_own_rows(const Source& source, const Patch& patch, const Lane& lane,
+                                  Edge edge, Batch batch) {
+  constexpr int kBatch = Source::kBatch;
+  int row = lane.first_row, end_row = patch.rows;
+  if (row >= end_row) return;
+  const bool aligned = source.is_whole(0);
+  if (!aligned || patch.head > 0 || patch.tail < patch.columns) {
+    const int last = end_row - 1 - (end_row - 1 - row) % lane.row_step;
+    const int step = aligned ? greater(last - row, lane.row_step) : lane.row_step;
+#pragma unroll 1
+    for (int at = row; at <= last; at += step) {
+      const int first = at == 0 ? greater(patch.head - lane.column, 0) : 0;
+      const int end = at == patch.rows - 1 ? lesser(patch.tail - lane.column, +N) : N;
+      if (first < end) edge(at, first, end);
+    }
+    row += lane.row_step;
+    end_row = aligned ? last : 0;
+  }
+#pragma unroll 1
+  for (; row + (kBatch - 1) * lane.row_step < end_row; row += kBatch * lane.row_step) {
+    batch(row, kBatch);
+  }
+  if (row < end_row) batch(row, ceil_div(end_row - row, lane.row_step));
+}
+
+// Calls `emit(column, lane, partial)` for each of the thread's columns.
+template <int N, class Pass, class Source, class Emit>
+FASTNORM_DEVICE void reduce_patch(const Pass& pass, const Source& source, const Patch& patch,
+                                  Emit emit) {
+  constexpr int kBatch = Source::kBatch;
+  const ChannelProblem& problem = pass.call.problem;
+  for_own_columns<N>(patch, [&](const Lane& lane) {
+    typename Pass::Accumulator accumulators[N];
+    if constexpr (Pass::kBackward) {
+      const int64_t channel = (patch.first_column + lane.column) % problem.channels;
+      const int64_t group_channels = problem.group_channels();
+      int64_t group = channel / group_channels, left = (group + 1) * group_channels - channel;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        accumulators[i].start(pass, patch.set * problem.groups + group);
+        if (--left > 0) continue;
+        left = group_channels;
+        if (++group == problem.groups) group = 0;
+      }
+    }
+    for_own_rows<N>(
+        source, patch, lane,
+        [&](int row, int first, int end) {
+          const auto vector = source.template gather<N>(patch.offset(row, lane.column));
+#pragma unroll
+          for (int i = 0; i < N; ++i) {
+            const Element run[1] = {vector[i]};
+            if (first <= i && i < end) accumulators[i].add(run, 0, 1);
+          }
+        },
+        [&](int row, int count) {
+          Vector<Pass, N> vectors[kBatch] = {};
+#pragma unroll
+          for (int b = 0; b < kBatch; ++b) {
+            if (b >= count) break;
+            vectors[b] =
+                source.template load<N>(patch.offset(row + b * lane.row_step, lane.column));
+          }
+#pragma unroll
+          for (int i = 0; i < N; ++i) {
+            Element run[kBatch];
+#pragma unroll
+            for (int b = 0; b < kBatch; ++b) run[b] = vectors[b][i];
+            accumulators[i].add(run, 0, count);
+          }
+        });
+#pragma unroll
+    for (int i = 0; i < N; ++i) emit(lane.column + i, lane, accumulators[i].partial());
+  });
+}
+
+// Maps `from`, which is the patch `to` or its staged copy, to the result. `map_of(column)` gives
+// each column's map.
+template <class Pass, class Source, class MapOf>
+FASTNORM_DEVICE void apply_patch(const Pass& pass, const Source& source, const Patch& from,
+                                 const Patch& to, MapOf map_of) {
+  constexpr int kLanes = Pass::kLanes, kBatch = Source::kBatch;
+  for_own_columns<kLanes>(to, [&](const Lane& lane) {
+    typename Pass::Map maps[kLanes];
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) maps[i] = map_of(lane.column + i);
+    const auto store = [&](int row, const Vector<Pass, kLanes>& vector, int first, int end) {
+      float values[kLanes];
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) values[i] = Pass::apply(maps[i], vector[i]);
+      Pack<typename Pass::Result, kLanes>::of(values).store(
+          pass.result() + to.offset(row, lane.column), first, end);
+    };
+    for_own_rows<kLanes>(
+        source, to, lane,
+        [&](int row, int first, int end) {
+          store(row, source.template gather<kLanes>(from.offset(row, lane.column)), first, end);
+        },
+        [&](int row, int count) {
+          Vector<Pass, kLanes> vectors[kBatch];
+#pragma unroll
+          for (int b = 0; b < kBatch; ++b) {
+            if (b < count)
+              vectors[b] =
+                  source.template load<kLanes>(from.offset(row + b * lane.row_step, lane.column));
+          }
+#pragma unroll
+          for (int b = 0; b < kBatch; ++b) {
+            if (b < count) store(row + b * lane.row_step, vectors[b], 0, kLanes);
+          }
+        });
+  });
+}
+
+template <class Pass>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    read_once(const __grid_constant__ Pass pass, const __grid_constant__ InterleavedReadOnce plan) {
+  constexpr int kLanes = Pass::kLanes;
+  // From shared memory a thread reduces one word of x per row, not a vector. That is free of bank
+  // conflicts too, and leaves a quarter of the partial results to merge.
+  constexpr int kWordLanes = 4 / sizeof(typename Pass::X);
+  const ChannelProblem& problem = pass.call.problem;
+  const Patch patch = Patch::of(problem, plan.strips, blockIdx.x), staged = patch.staged();
+
+  auto source = SharedSource<Pass>::of(plan.memory);
+  for_own_columns<kLanes>(patch, [&](const Lane& lane) {
+    const int rows = lane.column < patch.tail ? patch.rows : patch.rows - 1;
+    for (int row = lane.first_row; row < rows; row += lane.row_step) {
+      source.stage(row * patch.columns + lane.column, pass.source, patch.offset(row, lane.column));
+    }
+  });
+
+  // A folded tile spans all channels.
+  const int fold = plan.strips.fold, slots = patch.columns / fold;
+  const int down = ThreadLayout::of(patch.columns / kWordLanes, blockDim.x).down;
+  Tile tile;
+  tile.group_channels = static_cast<int>(problem.group_channels());
+  tile.first_statistic = patch.set * problem.groups + patch.first_column / tile.group_channels;
+  tile.statistics = slots / tile.group_channels;
+  tile.cell_parts = fold * down;
+  tile.statistic_cells = tile.group_channels;
+  finish_staging();
+
+  const Swizzled<typename Pass::Partial> partials = {
+      shared_memory<typename Pass::Partial>(plan.memory.work)};
+  reduce_patch<kWordLanes>(pass, source, staged, [&](int column, const Lane& lane, auto partial) {
+    const int cell = fold == 1 ? column : column % slots * fold + column / slots;
+    partials[cell * down + lane.first_row] = partial;
+  });
+  __syncthreads();
+
+  const Swizzled<typename Pass::Map> maps = {shared_memory<typename Pass::Map>(plan.memory.work)};
+  pass.combine(tile, plan.memory, partials, maps);
+  __syncthreads();
+
+  source.skip_x = pass.applies_without_x();
+  apply_patch(pass, source, staged, patch,
+              [&](int column) { return maps[fold == 1 ? column : column % slots]; });
+}
+
+template <class Pass>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    reduce(const __grid_constant__ Pass pass, const __grid_constant__ Strips strips,
+           const __grid_constant__ PartialShape shape, typename Pass::Partial* partials) {
+  using Partial = typename Pass::Partial;
+  const ChannelProblem& problem = pass.call.problem;
+  const Patch patch = Patch::of(problem, strips, blockIdx.x);
+
+  const Swizzled<Partial> own = {shared_memory<Partial>()};
+  reduce_patch<Pass::kLanes>(pass, pass.source, patch,
+                             [&](int column, const Lane& lane, const Partial& partial) {
+                               own[column * lane.row_step + lane.first_row] = partial;
+                             });
+  __syncthreads();
+
+  const int cell_slots = static_cast<int>(shape.cell_slots);
+  const int terms = cell_slots * ThreadLayout::of(patch.columns / Pass::kLanes, blockDim.x).down;
+  merge_each<Partial>(
+      patch.columns / cell_slots, terms, [&](int cell, int i) { return own[cell * terms + i]; },
+      [&](int cell, const Partial& partial) {
+        const int64_t column = patch.first_column + cell * cell_slots;
+        const int64_t slot = patch.set * problem.channels + column % problem.channels;
+        const int64_t part = patch.chunk * strips.fold + column / problem.channels;
+        partials[slot / cell_slots * shape.parts + part] = partial;
+      });
+}
+
+template <class Pass>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    apply(const __grid_constant__ Pass pass, const __grid_constant__ Strips strips) {
+  const ChannelProblem& problem = pass.call.problem;
+  pass.begin_apply();
+  // Backwards, because the end of the tensor is what the reduce kernel left in L2.
+  const Patch patch = Patch::of(problem, strips, gridDim.x - 1 - blockIdx.x);
+
+  const Swizzled<typename Pass::Map> maps = {shared_memory<typename Pass::Map>()};
+#pragma unroll 1
+  for (int column = threadIdx.x; column < patch.columns; column += blockDim.x) {
+    const int64_t channel = (patch.first_column + column) % problem.channels;
+    maps[column] =
+        pass.map(patch.set * problem.groups + channel / problem.group_channels(), channel);
+  }
+  __syncthreads();
+
+  apply_patch(pass, pass.source, patch, patch, [&](int column) { return maps[column]; });
+}
+
+struct Kernels {
+  template <class Pass>
+  static void run_read_once(const Launcher& launch, const Pass& pass, const ChannelPlan& plan) {
+    launch(read_once<Pass>, plan.read_once_grid, pass, plan.interleaved.read_once);
+  }
+
+  template <class Pass>
+  static void run_reduce(const Launcher& launch, const Pass& pass, const ChannelPlan& plan,
+                         typename Pass::Partial* partials) {
+    launch(reduce<Pass>, plan.reduce_grid, pass, plan.interleaved.reduce, plan.partials, partials);
+  }
+
+  template <class Pass>
+  static void run_apply(const Launcher& launch, const Pass& pass, const ChannelPlan& plan) {
+    launch(apply<Pass>, plan.apply_grid, pass, plan.interleaved.apply);
+  }
+};
+
+}  // namespace fastnorm::cuda::interleaved
+
+namespace fastnorm::cuda {
+
+void run_interleaved(const ChannelForward& call, Runtime& runtime) {
+  run_family<interleaved::Kernels>(call, runtime);
+}
+
+void run_interleaved(const ChannelBackward& call, Runtime& runtime) {
+  run_family<interleaved::Kernels>(call, runtime);
+}
+
+}  // namespace fastnorm::cuda

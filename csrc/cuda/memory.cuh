@@ -1,0 +1,125 @@
+// Vectors of elements, and how they move between global memory, shared memory and registers.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_pipeline_primitives.h>
+#include <cuda_runtime.h>
+
+#include <type_traits>
+
+#include "core/dtype.h"
+#include "cuda/geometry.h"
+
+#define FASTNORM_DEVICE __device__ __forceinline__
+
+extern __shared__ uint4 fastnorm_shared[];
+
+namespace fastnorm::cuda {
+
+template <class T>
+FASTNORM_DEVICE T* shared_memory(int byte_offset = 0) {
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(fastnorm_shared) + byte_offset);
+}
+
+// An array in shared memory for threads that each own a few neighbouring entries. Permuting within
+// groups of eight spreads their power-of-two strides over the banks. Its size is a multiple of 8.
+template <class T>
+struct Swizzled {
+  T* data;
+
+  FASTNORM_DEVICE T& operator[](int i) const { return data[i ^ ((i >> 3 ^ i >> 6 ^ i >> 9) & 7)]; }
+};
+
+// N neighbouring elements, moved by one instruction. They are held as 32-bit words so that 16-bit
+// pairs share a register. Indices must be compile-time constants after unrolling.
+template <class T, int N>
+struct alignas(sizeof(T) * N) Pack {
+  static constexpr bool kPairs = sizeof(T) == 2;
+  static constexpr int kWords = sizeof(T) * N / 4;
+  uint32_t words[kWords];
+
+  FASTNORM_DEVICE float operator[](int i) const {
+    if constexpr (!kPairs) {
+      return __uint_as_float(words[i]);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    } else {
+      return __half2float(__ushort_as_half(static_cast<uint16_t>(words[i / 2] >> i % 2 * 16)));
+    }
+  }
+
+  FASTNORM_DEVICE static Pack of(const float (&values)[N]) {
+    Pack pack;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      if constexpr (!kPairs) {
+        pack.words[w] = __float_as_uint(values[w]);
+      } else if constexpr (std::is_same_v<T, BFloat16>) {
+        pack.words[w] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * w], values[2 * w + 1]));
+      } else {
+        pack.words[w] = bit_cast<uint32_t>(__floats2half2_rn(values[2 * w], values[2 * w + 1]));
+      }
+    }
+    return pack;
+  }
+
+  FASTNORM_DEVICE static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
+
+  // Element by element, at any alignment. Elements from `count` on are zero.
+  FASTNORM_DEVICE static Pack gather(const T* from, int count) {
+    Pack pack = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i >= count) continue;
+      if constexpr (kPairs) {
+        pack.words[i / 2] |= uint32_t{from[i].bits} << i % 2 * 16;
+      } else {
+        pack.words[i] = __float_as_uint(from[i]);
+      }
+    }
+    return pack;
+  }
+
+  FASTNORM_DEVICE void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+
+  // Only the elements from `first` up to `end`: the others belong to another thread.
+  FASTNORM_DEVICE void store(T* to, int first, int end) const {
+    if (first <= 0 && end >= N) return store(to);
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const int low = kPairs ? 2 * w : w, high = kPairs ? low + 1 : low;
+      if (first <= low && high < end) {
+        reinterpret_cast<uint32_t*>(to)[w] = words[w];
+      }
+    }
+    if constexpr (kPairs) {
+      if (first > 0 && first % 2 && first < end) to[first].bits = word(first / 2) >> 16;
+      if (end < N && end % 2 && first < end) to[end - 1].bits = word(end / 2) & 0xffffu;
+    }
+  }
+
+ private:
+  // A run-time index would put the words in local memory.
+  FASTNORM_DEVICE uint32_t word(int index) const {
+    uint32_t chosen = words[0];
+#pragma unroll
+    for (int w = 1; w < kWords; ++w) chosen = index == w ? words[w] : chosen;
+    return chosen;
+  }
+};
+
+// Starts a copy of a vector to shared memory. It takes no registers, so a tile can be in flight.
+template <int N, class T>
+FASTNORM_DEVICE void stage_vector(T* shared, const T* global) {
+  __pipeline_memcpy_async(shared, global, sizeof(T) * N);
+}
+
+// Waits until what any thread of the block has staged can be read.
+FASTNORM_DEVICE void finish_staging() {
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+  __syncthreads();
+}
+
+}  // namespace fastnorm::cuda

@@ -1,0 +1,316 @@
+// Launch choices for the channel norms. No threshold here has been confirmed on a GPU; each says
+// what it was derived from.
+#include "cuda/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace fastnorm::cuda {
+namespace {
+
+constexpr int64_t KiB = 1024;
+
+// An H100 moves this much in under a microsecond, less than a launch costs. Below it the plan takes
+// the fewest launches, above it every multiprocessor gets work.
+constexpr int64_t kSmallTensorBytes = 2'000'000;
+
+// A cache line, and a sector of it: the units in which memory is requested and moved.
+constexpr int64_t kLineBytes = 128;
+constexpr int64_t kSectorBytes = 32;
+
+// Small tiles are joined up to this size, which pays for the combine step and still leaves six
+// blocks on an H100 multiprocessor, so that some load while others compute.
+constexpr int64_t kGoodTileBytes = 32 * KiB;
+
+// A tile of 64 KiB with its scratch is read once even where only one block is then resident.
+constexpr int64_t kAlwaysOnChipBytes = 80 * KiB;
+
+// The driver's share of shared memory for each resident block.
+constexpr int64_t kReservedSharedBytes = 1 * KiB;
+
+// Blocks per multiprocessor that a streaming kernel aims for: a few waves, to even out the tail.
+constexpr int64_t kStreamingBlocks = 12;
+
+// Vectors per thread. A reduce kernel's lower bound keeps the partial results under a tenth of the
+// traffic, and its upper bound keeps float32 sums short. Apply blocks have less to amortize.
+constexpr int64_t kLeastReduceVectors = 16;
+constexpr int64_t kMostReduceVectors = 256;
+constexpr int64_t kPlanarApplyVectors = 8;
+constexpr int64_t kInterleavedApplyVectors = 16;
+
+// Bounds the maps that a planar apply block keeps in shared memory to 16 KiB.
+constexpr int64_t kMostPlanesPerChunk = 1024;
+
+int64_t next_power_of_two(int64_t value) {
+  int64_t power = 1;
+  while (power < value) power *= 2;
+  return power;
+}
+
+class Planner {
+ public:
+  Planner(const ChannelProblem& problem, Direction direction, const Device& device)
+      : problem_(problem),
+        device_(device),
+        backward_(direction == Direction::backward),
+        lanes_(kVectorBytes / size_of(problem.output)),
+        x_bytes_(size_of(problem.input)),
+        dy_bytes_(backward_ ? size_of(problem.output) : 0),
+        partial_bytes_(backward_ ? sizeof(Sums) : sizeof(Moments<float>)),
+        small_(problem.elements() * x_bytes_ < kSmallTensorBytes) {}
+
+  ChannelPlan make(bool both_steps) {
+    if (problem_.layout == Layout::planar) {
+      if (!(both_steps && planar_read_once())) planar_split();
+    } else {
+      if (!(both_steps && interleaved_read_once())) interleaved_split();
+    }
+    return plan_;
+  }
+
+ private:
+  static constexpr int64_t kMapBytes = sizeof(GradientMap<float>);
+  static_assert(sizeof(OutputMap<float>) == kMapBytes);
+
+  // Two resident blocks let one load while the other computes.
+  int64_t on_chip_bytes() const {
+    const int64_t half = device_.shared_per_multiprocessor / 2 - kReservedSharedBytes;
+    return std::min<int64_t>(std::max(half, kAlwaysOnChipBytes), device_.shared_per_block);
+  }
+
+  static int threads_for(int64_t vectors) {
+    return std::clamp<int64_t>(next_power_of_two(vectors / 4), kWarp, kBlockThreads);
+  }
+
+  // Lays out a read-once kernel's shared memory and adopts the grid, if the tile fits and there
+  // are enough of them.
+  bool adopt_tiles(int64_t tiles, int threads, int64_t elements, int64_t statistics,
+                   int64_t partials, TileMemory& memory) {
+    const int64_t slots = statistics * problem_.group_channels();
+    int64_t bytes = round_up(elements * x_bytes_, kVectorBytes);
+    const auto reserve = [&](int64_t size) {
+      const int64_t offset = bytes;
+      bytes += round_up(size, kVectorBytes);
+      return static_cast<int>(offset);
+    };
+    memory.dy = reserve(elements * dy_bytes_);
+    memory.work =
+        reserve(std::max(round_up(partials, 8) * partial_bytes_, round_up(slots, 8) * kMapBytes));
+    memory.totals = reserve(backward_ ? slots * sizeof(Sums) : 0);
+    memory.results = reserve(statistics * (backward_ ? sizeof(Feedback) : sizeof(Statistic)));
+    if (bytes > on_chip_bytes() || (!small_ && tiles < device_.multiprocessors)) return false;
+    plan_.read_once = true;
+    plan_.read_once_grid = {tiles, threads, static_cast<int>(bytes)};
+    return true;
+  }
+
+  // Tries `attempt(statistics per tile)` from the best size down. `run_bytes` and `tile_bytes` are
+  // one statistic's; only multiples of `unit` are tried, or all of the `available` ones.
+  template <class Attempt>
+  bool choose_tile(int64_t run_bytes, int64_t tile_bytes, int64_t unit, int64_t available,
+                   Attempt attempt) {
+    if (tile_bytes > on_chip_bytes()) return false;
+    const auto covering = [&](int64_t bytes, int64_t multiple) {
+      return std::min(round_up(ceil_div(bytes, run_bytes), multiple), available);
+    };
+    const int64_t sector_unit = std::lcm(unit, kSectorBytes / std::gcd(run_bytes, kSectorBytes));
+    const int64_t spread = problem_.statistics() / (2 * device_.multiprocessors);
+    const int64_t roomy = std::min(kGoodTileBytes / tile_bytes, spread);
+    int64_t best = std::max(std::min(roomy / sector_unit * sector_unit, available),
+                            covering(kLineBytes, sector_unit));
+    best = std::min(round_up(ceil_div(available, ceil_div(available, best)), sector_unit), best);
+    if (attempt(best)) return true;
+    // Give up whole sectors, then whole cache lines, to stay on chip.
+    for (int64_t count = round_up(best, unit) - unit; count >= covering(kLineBytes / 2, unit);
+         count -= unit) {
+      if (attempt(count)) return true;
+    }
+    return false;
+  }
+
+  // The vectors that a run of `length` elements can touch, if it starts at a multiple of `step`.
+  int64_t window(int64_t length, int64_t step) const {
+    return ceil_div(length + lanes_ - std::gcd(step, lanes_), lanes_);
+  }
+
+  // Cuts `cells` planar cells into parts, so that `threads` threads take about `vectors` each.
+  PlanarTeams planar_teams(int64_t vectors) const {
+    const int64_t rows = problem_.set_samples();
+    const int64_t length = problem_.positions * (backward_ ? 1 : problem_.group_channels());
+    const int64_t row_vectors = window(length, length);
+    // Short rows get a narrow team, so that a warp reads neighbouring cells.
+    const int64_t team = std::min<int64_t>(next_power_of_two(row_vectors), kWarp);
+    const int64_t pieces = ceil_div(row_vectors, team * vectors);
+    const int64_t part_length =
+        pieces == 1 ? length : round_up(ceil_div(length, pieces), team * lanes_);
+    const int64_t part_vectors = std::max(window(part_length, length), team);
+    const int64_t part_rows =
+        ceil_div(rows, ceil_div(rows, std::max<int64_t>(team * vectors / part_vectors, 1)));
+    const int64_t length_parts = ceil_div(length, part_length);
+    return {rows,
+            length,
+            length_parts,
+            length_parts * ceil_div(rows, part_rows),
+            static_cast<int>(part_rows),
+            static_cast<int>(part_length),
+            Divisor::of(part_vectors),
+            static_cast<int>(team)};
+  }
+
+  bool planar_read_once() {
+    const int64_t rows = problem_.set_samples(), group = problem_.group_channels();
+    const int64_t run = group * problem_.positions, pitch = problem_.channels * problem_.positions;
+    const int64_t tile_bytes = rows * run * (x_bytes_ + dy_bytes_) + group * kMapBytes;
+    return choose_tile(run * x_bytes_, tile_bytes, 1, problem_.statistics(), [&](int64_t count) {
+      // A tile of several sets holds whole ones, to add up their gradient sums on chip.
+      if (count > problem_.groups) count -= count % problem_.groups;
+      plan_.tile_sets = static_cast<int>(ceil_div(count, problem_.groups));
+
+      PlanarReadOnce& kernel = plan_.planar.read_once;
+      const int64_t length = count * run;
+      const int64_t vectors = window(length, rows > 1 ? std::gcd(length, pitch) : length);
+      const int64_t shared_pitch =
+          vectors * lanes_ + (pitch % lanes_ ? lanes_ + pitch % lanes_ : 0);
+      const int threads = threads_for(rows * vectors);
+      const int64_t cells = backward_ ? count * group : count;
+      kernel.teams = shared_teams(cells, ceil_div(rows * vectors, threads), threads);
+      kernel.tile_statistics = static_cast<int>(count);
+      kernel.shared_pitch = static_cast<int>(shared_pitch);
+      kernel.window = Divisor::of(vectors);
+      kernel.plane = Divisor::of(problem_.positions);
+      return adopt_tiles(ceil_div(problem_.statistics(), count), threads, rows * shared_pitch,
+                         count, cells * kernel.teams.parts, kernel.memory);
+    });
+  }
+
+  // In shared memory nothing needs coalescing, so many cells get narrow teams that shuffle less.
+  PlanarTeams shared_teams(int64_t cells, int64_t vectors_per_thread, int threads) const {
+    const bool enough_cells = cells * kWarp >= threads;
+    PlanarTeams teams = planar_teams(enough_cells ? kMostReduceVectors : vectors_per_thread + 1);
+    while (teams.team > 1 && cells * teams.parts * teams.team > threads) teams.team /= 2;
+    teams.window = Divisor::of(window(teams.part_length, teams.length));
+    return teams;
+  }
+
+  // Vectors per thread that give a streaming kernel a few waves of blocks within the bounds, but
+  // never so many that a multiprocessor is left without one.
+  int64_t streaming_vectors(int64_t least, int64_t most) const {
+    const int64_t one_wave =
+        problem_.elements() / (lanes_ * kBlockThreads * device_.multiprocessors);
+    const int64_t wanted = std::clamp(ceil_div(one_wave, kStreamingBlocks), least, most);
+    return std::max<int64_t>(std::min(wanted, one_wave), 1);
+  }
+
+  void planar_split() {
+    const PlanarTeams teams =
+        planar_teams(streaming_vectors(kLeastReduceVectors, kMostReduceVectors));
+    const int64_t cells = backward_ ? problem_.slots() : problem_.statistics();
+    plan_.planar.reduce = teams;
+    plan_.partials = {problem_.slots() / cells, teams.parts};
+    const int64_t threads = cells * teams.parts * teams.team;
+    int block = kBlockThreads;
+    while (block > kWarp && threads < int64_t{block} * device_.multiprocessors) block /= 2;
+    plan_.reduce_grid = {ceil_div(threads, block), block, 0};
+
+    const int64_t vectors = streaming_vectors(kPlanarApplyVectors, kPlanarApplyVectors);
+    const int64_t chunk =
+        std::min(vectors * kBlockThreads * lanes_, kMostPlanesPerChunk * problem_.positions);
+    const int64_t plane = std::min(problem_.positions, chunk);
+    plan_.planar.apply = {static_cast<int>(chunk), Divisor::of(plane)};
+    plan_.apply_grid = {ceil_div(problem_.elements(), chunk), kBlockThreads,
+                        static_cast<int>((chunk / plane + 2) * kMapBytes)};
+  }
+
+  int64_t fold() const { return lanes_ / std::gcd(problem_.channels, lanes_); }
+
+  // The folded rows that a set can touch.
+  int64_t set_rows() const {
+    const int64_t rows = problem_.slot_elements();
+    return ceil_div(rows + (problem_.sets() > 1 ? fold() - std::gcd(rows, fold()) : 0), fold());
+  }
+
+  Strips strips(int64_t strip_width, int64_t chunk_rows) const {
+    const int64_t width = fold() * problem_.channels;
+    return {width,
+            static_cast<int>(fold()),
+            static_cast<int>(strip_width),
+            ceil_div(width, strip_width),
+            chunk_rows,
+            ceil_div(set_rows(), chunk_rows)};
+  }
+
+  int64_t blocks(const Strips& strips) const {
+    return problem_.sets() * strips.chunks * strips.strips;
+  }
+
+  bool interleaved_read_once() {
+    const int64_t group = problem_.group_channels(), rows = set_rows();
+    const int64_t tile_bytes =
+        group * (problem_.slot_elements() * (x_bytes_ + dy_bytes_) + kMapBytes);
+    // Strips are made of whole vectors; folded rows cannot be cut at all.
+    const int64_t unit = fold() > 1 ? problem_.groups : lanes_ / std::gcd(group, lanes_);
+    plan_.tile_sets = 1;
+    return choose_tile(group * x_bytes_, tile_bytes, unit, problem_.groups, [&](int64_t count) {
+      const int64_t columns = count * group * fold();
+      if (columns > on_chip_bytes()) return false;
+      const int threads = threads_for(rows * columns / lanes_);
+      InterleavedReadOnce& kernel = plan_.interleaved.read_once;
+      kernel.strips = strips(columns, rows);
+      return adopt_tiles(blocks(kernel.strips), threads, rows * columns, count,
+                         std::max<int64_t>(columns, threads * 4 / x_bytes_), kernel.memory);
+    });
+  }
+
+  // At most a warp of vectors, so that many threads share each column's partial result and map;
+  // wider only when there are too few rows to occupy the block.
+  int64_t split_strip_width() const {
+    const int64_t vectors = fold() * problem_.channels / lanes_;
+    const int64_t most = std::clamp<int64_t>(next_power_of_two(kBlockThreads * 4 / set_rows()),
+                                             kWarp, kBlockThreads);
+    if (vectors <= most) return vectors * lanes_;
+    const int64_t even = round_up(ceil_div(vectors, ceil_div(vectors, most)), 4);
+    return even * lanes_;
+  }
+
+  Strips split_strips(int64_t vectors) const {
+    const int64_t width = split_strip_width();
+    const int64_t down = ThreadLayout::of(static_cast<int>(width / lanes_), kBlockThreads).down;
+    const int64_t chunks = ceil_div(set_rows(), down * vectors);
+    return strips(width, round_up(ceil_div(set_rows(), chunks), down));
+  }
+
+  void interleaved_split() {
+    const Strips reduce = split_strips(streaming_vectors(kLeastReduceVectors, kMostReduceVectors));
+    plan_.interleaved.reduce = reduce;
+    plan_.partials = {
+        backward_ ? 1 : std::gcd<int64_t>(problem_.group_channels(), reduce.strip_width),
+        reduce.chunks * reduce.fold};
+    plan_.reduce_grid = {blocks(reduce), kBlockThreads,
+                         static_cast<int>(kBlockThreads * lanes_ * partial_bytes_)};
+
+    const Strips apply =
+        split_strips(streaming_vectors(kInterleavedApplyVectors, kInterleavedApplyVectors));
+    plan_.interleaved.apply = apply;
+    plan_.apply_grid = {blocks(apply), kBlockThreads,
+                        static_cast<int>(round_up(apply.strip_width, 8) * kMapBytes)};
+  }
+
+  const ChannelProblem& problem_;
+  const Device& device_;
+  const bool backward_;
+  const int64_t lanes_;
+  const int64_t x_bytes_;
+  const int64_t dy_bytes_;
+  const int64_t partial_bytes_;
+  const bool small_;
+  ChannelPlan plan_ = {};
+};
+
+}  // namespace
+
+ChannelPlan make_plan(const ChannelProblem& problem, Direction direction, bool both_steps,
+                      const Device& device) {
+  return Planner(problem, direction, device).make(both_steps);
+}
+
+}  // namespace fastnorm::cuda

@@ -1,0 +1,98 @@
+"""Checks of the functions' arguments. Each raises the exception type that stock raises."""
+
+import numbers
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+OutDtype = torch.dtype | Literal["input"] | None
+
+_HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (torch.float32, *_HALVES, torch.float64)
+
+
+def check_input(input: Tensor) -> None:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
+    if input.dtype not in _FLOATS:
+        raise NotImplementedError(
+            f"input has dtype {input.dtype}, expected float32, float16, bfloat16 or float64"
+        )
+    if input.layout is not torch.strided or input.is_nested:
+        raise NotImplementedError(f"input has layout {input.layout}, expected a dense tensor")
+
+
+def as_float(value: float, name: str) -> float:
+    if type(value) is float or isinstance(value, torch.SymFloat):
+        return value
+    if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.dim() == 0):
+        return float(value)
+    raise TypeError(f"{name} must be a float, got {type(value).__name__}")
+
+
+def as_groups(num_groups: int, channels: int) -> int:
+    if type(num_groups) is not int and not isinstance(num_groups, torch.SymInt):
+        if isinstance(num_groups, bool) or not hasattr(num_groups, "__index__"):
+            raise TypeError(f"num_groups must be an int, got {type(num_groups).__name__}")
+        num_groups = int(num_groups)
+    if num_groups <= 0:
+        error = ZeroDivisionError if num_groups == 0 else RuntimeError
+        raise error(f"num_groups is {num_groups}, expected at least 1")
+    if channels % num_groups != 0:
+        raise RuntimeError(
+            f"input has {channels} channels, expected a number divisible by num_groups={num_groups}"
+        )
+    return num_groups
+
+
+def check_vector(vector: Tensor, name: str, input: Tensor, length: int, per: str) -> None:
+    if not isinstance(vector, Tensor):
+        raise TypeError(f"{name} must be a Tensor or None, got {type(vector).__name__}")
+    if vector.shape != (length,):
+        raise RuntimeError(
+            f"{name} has shape {list(vector.shape)}, expected [{length}]: one value per {per} of "
+            f"an input of shape {list(input.shape)}"
+        )
+    if vector.device != input.device:
+        raise RuntimeError(
+            f"{name} is on device {vector.device}, expected the input's, {input.device}"
+        )
+
+
+def autocasts_to_float32(input: Tensor) -> bool:
+    """Whether autocast would run stock's group and layer norm in float32."""
+    return input.is_cuda and torch.is_autocast_enabled("cuda") and input.dtype is not torch.float64
+
+
+def check_dtypes(input: Tensor, autocast: bool, **parameters: Tensor | None) -> None:
+    """Parameters share one dtype: the input's, or float32. Autocast would have cast them."""
+    first: tuple[str, torch.dtype] | None = None
+    for name, parameter in parameters.items():
+        if parameter is None:
+            continue
+        dtype = parameter.dtype
+        if autocast and dtype in _FLOATS and dtype is not torch.float64:
+            continue
+        if dtype is not input.dtype and not (dtype is torch.float32 and input.dtype in _HALVES):
+            also = " or torch.float32" if input.dtype in _HALVES else ""
+            raise RuntimeError(
+                f"{name} has dtype {dtype}, expected the input's {input.dtype}{also}"
+            )
+        if first is None:
+            first = (name, dtype)
+        elif dtype is not first[1]:
+            raise RuntimeError(f"{name} has dtype {dtype}, expected {first[1]} like {first[0]}")
+
+
+def output_dtype(out_dtype: OutDtype, input: Tensor, default: torch.dtype) -> torch.dtype:
+    if out_dtype is None:
+        return default
+    if isinstance(out_dtype, torch.dtype) and out_dtype in _FLOATS:
+        return out_dtype
+    if isinstance(out_dtype, str) and out_dtype == "input":
+        return input.dtype
+    error = ValueError if isinstance(out_dtype, str | torch.dtype) else TypeError
+    raise error(
+        f"out_dtype is {out_dtype!r}, expected float32, float16, bfloat16, float64, 'input' or None"
+    )

@@ -1,0 +1,127 @@
+"""Loads the native libraries, and knows which devices they cover."""
+
+import ctypes
+import json
+import os
+import warnings
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# In the order of csrc/detect. "avx512" has the BF16 instructions, "avx512f" does not.
+CPU_LEVELS = ("baseline", "avx2", "avx512f", "avx512")
+
+_NOT_BUILT = "fastnorm was not compiled; run `pip install .` or `make build` in its checkout"
+
+
+def _find_folder() -> Path:
+    own = Path(__file__).parent / "_lib"
+    if (own / "build.json").exists():
+        return own
+    # In a checkout the sources hide the installed package, but its libraries serve them as well.
+    for distribution in metadata.distributions(name="fastnorm-torch"):
+        installed = Path(str(distribution.locate_file("fastnorm/_lib")))
+        if (installed / "build.json").exists():
+            return installed
+    return own
+
+
+folder = _find_folder()
+_built = (folder / "build.json").exists()
+build: dict[str, Any] = json.loads((folder / "build.json").read_text()) if _built else {}
+
+
+def supported_cpu_levels() -> tuple[str, ...]:
+    if not _built:
+        return ()
+    return CPU_LEVELS[: ctypes.CDLL(str(folder / "detect.so")).fastnorm_cpu_level() + 1]
+
+
+def _choose_cpu_level() -> str | None:
+    cap = os.environ.get("FASTNORM_CPU_ISA") or CPU_LEVELS[-1]
+    if cap not in CPU_LEVELS:
+        raise ValueError(f"FASTNORM_CPU_ISA is {cap!r}, expected one of {', '.join(CPU_LEVELS)}")
+    allowed = supported_cpu_levels()[: CPU_LEVELS.index(cap) + 1]
+    return allowed[-1] if allowed else None
+
+
+def _load(name: str) -> str | None:
+    """Returns what went wrong, if anything."""
+    try:
+        ctypes.CDLL(str(folder / f"{name}.so"))
+    except OSError as error:
+        return f"{error}; reinstall fastnorm beside torch {torch.__version__}"
+    return None
+
+
+def _load_cuda() -> str | None:
+    if "cuda" not in build:
+        return f"they were not built: {build['cuda_missing']}" if _built else _NOT_BUILT
+    version = build["cuda"]["version"]
+    if (torch.version.cuda or "").split(".")[0] != version.split(".")[0]:
+        return (
+            f"they were built for CUDA {version}, which torch {torch.__version__} does not use; "
+            "reinstall fastnorm beside this torch"
+        )
+    return _load("cuda")
+
+
+cpu_level = _choose_cpu_level()
+cpu_problem = _load(f"cpu_{cpu_level}") if cpu_level else _NOT_BUILT
+cuda_problem = _load_cuda()
+
+
+def cuda_architectures() -> str:
+    names = [f"sm_{code}" for code in build["cuda"]["machine_code"]]
+    return ", ".join(names + [f"PTX for compute_{code}" for code in build["cuda"]["ptx"]])
+
+
+def gpu_problem(major: int, minor: int) -> str | None:
+    """Why the loaded CUDA kernels cannot run on a GPU of this compute capability, or None."""
+    code = major * 10 + minor
+    if any(major * 10 <= built <= code for built in build["cuda"]["machine_code"]):
+        return None
+    if any(built <= code for built in build["cuda"]["ptx"]):
+        return None
+    return (
+        f"they were built for {cuda_architectures()} and this GPU is sm_{code}; reinstall fastnorm "
+        f"with TORCH_CUDA_ARCH_LIST={major}.{minor}"
+    )
+
+
+def device_problem(device: torch.device) -> str | None:
+    """Why there are no kernels for this device, with the cure, or None."""
+    if device.type == "cpu":
+        return cpu_problem
+    if device.type == "meta":
+        return None
+    if device.type != "cuda":
+        return "fastnorm has kernels for the CPU and CUDA only; move the model to one of them"
+    if cuda_problem or not torch.cuda.is_available():  # without a GPU the tensor is a fake one
+        return cuda_problem
+    return gpu_problem(*torch.cuda.get_device_capability(device))
+
+
+_problems: dict[torch.device, str | None] = {}
+_warned: set[torch.device] = set()
+
+
+def has_kernels(device: torch.device) -> bool:
+    """If not, warns once per device, or raises under FASTNORM_STRICT=1."""
+    if device not in _problems:
+        _problems[device] = device_problem(device)
+    if _problems[device] is None:
+        return True
+    message = f"fastnorm has no kernels for {device}: {_problems[device]}"
+    if os.environ.get("FASTNORM_STRICT") == "1":
+        raise RuntimeError(message)
+    if device not in _warned:
+        _warned.add(device)
+        warnings.warn(f"{message}. Plain PyTorch is used instead.", RuntimeWarning, stacklevel=2)
+    return False
+
+
+# What torch.compiler.assume_constant_result does, without the second it takes to import Dynamo.
+has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,50 @@
+"""Chooses, per call, the cheapest implementation that whatever is watching can understand."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import get_dynamic_layer_stack_depth
+from torch.autograd import forward_ad
+
+from fastnorm import _native
+
+# The operator that updates in place, under a plain autograd.Function: the least overhead.
+EAGER = "eager"
+# The operator without side effects, with registered autograd: for compile, export and modes.
+TRACED = "traced"
+# Plain PyTorch.
+REFERENCE = "reference"
+
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+
+
+def transformed() -> bool:
+    """Whether tensors may carry tangents or batch dimensions that an operator would drop."""
+    return forward_ad._current_level >= 0 or get_dynamic_layer_stack_depth() > 0
+
+
+def route(x: Tensor) -> str:
+    if x.dtype is torch.float64 or transformed() or not _native.has_kernels(x.device):
+        return REFERENCE
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
+        return TRACED
+    if type(x).__torch_dispatch__ is not _PLAIN_DISPATCH or torch._C._is_tracing():
+        return REFERENCE
+    return EAGER
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its checks for transforms, which `route` has already ruled out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def call(operator: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a native operator, restoring the exception type that programs catch to retry."""
+    try:
+        return operator(*arguments)
+    except RuntimeError as error:
+        if "fastnorm: out of memory" in str(error):
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise

@@ -1,0 +1,103 @@
+"""The formulas in plain PyTorch, differentiable to any order.
+
+They serve float64, devices without kernels, double backward and the `torch.func` transforms. Only
+views and elementwise operations touch the input, so its layout carries over to the result.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Adds a tensor up over the processes that share a batch.
+AllReduce = Callable[[Tensor], Tensor]
+
+
+class Centred(NamedTuple):
+    """An input as [samples, groups, channels of a group, ...], and its statistics to match."""
+
+    deviation: Tensor
+    mean: Tensor
+    variance: Tensor
+    values: Tensor | int  # per statistic
+
+
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    precise = x.to(torch.promote_types(x.dtype, torch.float32))
+    return precise.unflatten(1, (groups, x.shape[1] // groups))
+
+
+def _like(vector: Tensor, grouped: Tensor) -> Tensor:
+    """A value per channel or per group, shaped to broadcast."""
+    groups = grouped.shape[1]
+    ones = (1,) * (grouped.dim() - 3)
+    return vector.to(grouped.dtype).reshape(1, groups, vector.shape[0] // groups, *ones)
+
+
+def _total(grouped: Tensor, across_batch: bool, all_reduce: AllReduce | None) -> Tensor:
+    total = grouped.sum([0] * across_batch + list(range(2, grouped.dim())), keepdim=True)
+    return all_reduce(total) if all_reduce else total
+
+
+def at_least_one(count: Tensor | int) -> Tensor | int:
+    return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
+
+
+def centre(
+    x: Tensor, groups: int, across_batch: bool, all_reduce: AllReduce | None = None
+) -> Centred:
+    grouped = _grouped(x, groups)
+    count: Tensor | int = math.prod(grouped.shape[2:]) * (x.shape[0] if across_batch else 1)
+    if all_reduce:
+        count = all_reduce(grouped.new_full((), float(count)))
+    divisor = at_least_one(count)
+    # The second step removes the rounding error of the first, which is then a mere constant.
+    rough = _total(grouped.detach(), across_batch, all_reduce) / divisor
+    near = grouped - rough
+    rest = _total(near, across_batch, all_reduce) / divisor
+    deviation = near - rest
+    variance = _total(deviation * deviation, across_batch, all_reduce) / divisor
+    return Centred(deviation, rough + rest, variance, count)
+
+
+def centre_on(x: Tensor, mean: Tensor, variance: Tensor) -> Centred:
+    """With given statistics, one per group. They are copied, as they may be updated later."""
+    grouped = _grouped(x, mean.shape[0])
+    mean, variance = (_like(vector.detach().clone(), grouped) for vector in (mean, variance))
+    return Centred(grouped - mean, mean, variance, 0)
+
+
+def channel_norm(
+    centred: Centred, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    y = centred.deviation * torch.rsqrt(centred.variance + eps)
+    if weight is not None:
+        y = y * _like(weight, y)
+    if bias is not None:
+        y = y + _like(bias, y)
+    return y.flatten(1, 2)
+
+
+def channel_norm_backward(
+    dy: Tensor,
+    centred: Centred,
+    weight: Tensor | None,
+    eps: float,
+    across_batch: bool,
+    frozen: bool,
+    all_reduce: AllReduce | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, weight and bias, in at least float32."""
+    inverse_std = torch.rsqrt(centred.variance + eps)
+    normalized = centred.deviation * inverse_std
+    dy = _grouped(dy, normalized.shape[1])
+    flow = dy if weight is None else dy * _like(weight, dy)
+    if not frozen:
+        through_mean = _total(flow, across_batch, all_reduce)
+        through_variance = _total(flow * normalized, across_batch, all_reduce)
+        flow = flow - (through_mean + normalized * through_variance) / centred.values
+    others = [0, *range(3, dy.dim())]
+    dweight, dbias = (dy * normalized).sum(others), dy.sum(others)
+    return (flow * inverse_std).flatten(1, 2), dweight.flatten(), dbias.flatten()

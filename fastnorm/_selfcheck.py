@@ -1,0 +1,73 @@
+"""Runs every kernel of a device and compares it with the formulas in float64."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastnorm import _native, functional
+
+# As max |error| / max |reference|.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+class _Problem(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    call: Callable[..., Tensor]  # of x, weight, bias and out_dtype
+
+
+def _group(x: Tensor, weight: Tensor, bias: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return functional.group_norm(x, 2, weight, bias, out_dtype=out_dtype)
+
+
+def _problems() -> Iterator[_Problem]:
+    # Statistics that fit on chip and ones that do not, in whole vectors and in odd sizes.
+    for shape in ((3, 16, 4, 8), (3, 6, 5, 7), (1, 16, 128, 128), (1, 6, 211, 213)):
+        yield _Problem("group_norm", shape, _group)
+
+
+def _results(problem: _Problem, inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    y = problem.call(*leaves, dy.dtype)
+    return [y.detach(), *torch.autograd.grad(y, leaves, dy)]
+
+
+def _mismatches(problem: _Problem, device: torch.device) -> Iterator[str | None]:
+    """One item per variant of the problem: what is wrong with it, or None."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (problem.shape, problem.shape[1:2], problem.shape[1:2], problem.shape)
+    # Values that all dtypes hold exactly, so that one reference serves them all.
+    *inputs, dy = (torch.randn(shape, generator=generator).half().bfloat16() for shape in shapes)
+    expected = _results(problem, [tensor.double() for tensor in inputs], dy.double())
+
+    dtypes = [(x, y) for x in TOLERANCES for y in dict.fromkeys((x, torch.float32))]
+    layouts = (torch.contiguous_format, torch.channels_last)
+    for (x_dtype, y_dtype), layout in itertools.product(dtypes, layouts):
+        own = [tensor.to(device, x_dtype) for tensor in inputs]
+        own[0] = own[0].contiguous(memory_format=layout)
+        results = _results(problem, own, dy.to(device, y_dtype))
+        wrong = [
+            f"{name} is off by {error:.1e}"
+            for name, result, exact in zip(
+                ("y", "dx", "dweight", "dbias"), results, expected, strict=True
+            )
+            if not (error := float((result.cpu() - exact).abs().max() / exact.abs().max()))
+            <= TOLERANCES[result.dtype]
+        ]
+        variant = f"{problem.name} {list(problem.shape)} {x_dtype} to {y_dtype}, {layout}"
+        yield f"{variant}: {', '.join(wrong)}" if wrong else None
+
+
+def check(device: torch.device) -> bool:
+    if reason := _native.device_problem(device):
+        print(f"{device}: FAILED, there are no kernels: {reason}")
+        return False
+    outcomes = [outcome for problem in _problems() for outcome in _mismatches(problem, device)]
+    failures = [outcome for outcome in outcomes if outcome]
+    for failure in failures:
+        print(f"{device}: MISMATCH in {failure}")
+    print(f"{device}: {len(outcomes) - len(failures)} of {len(outcomes)} cases match float64")
+    return not failures

@@ -1,0 +1,6 @@
+"""The layers. Pickled models name these classes by their files, so a class must stay importable
+from the file that first held it."""
+
+from fastnorm.modules.group import GroupNorm
+
+__all__ = ["GroupNorm"]

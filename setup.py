@@ -1,0 +1,133 @@
+"""Builds the native libraries into fastnorm/_lib. Metadata is in pyproject.toml.
+
+Each CPU instruction set gets a whole library, so that the linker can never share an inline
+function between two of them. None links to Python, and all use torch's stable ABI: one build
+works with every supported torch.
+"""
+
+import json
+import os
+import platform
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from setuptools import Extension, setup
+
+ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT / "tools" / "packaging"))
+
+from cuda_toolkit import Toolkit, UnavailableError, find_toolkit  # noqa: E402
+
+if torch.__version__ < "2.11.0.dev0":
+    sys.exit(f"fastnorm needs torch 2.11 or later, found {torch.__version__}; upgrade torch first")
+
+toolkit: Toolkit | None = None
+facts: dict[str, Any] = {"torch": str(torch.__version__)}
+try:
+    toolkit = find_toolkit()
+    os.environ["CUDA_HOME"] = str(toolkit.home)  # read when cpp_extension is imported
+    os.environ["TORCH_CUDA_ARCH_LIST"] = toolkit.architectures
+except UnavailableError as reason:
+    facts["cuda_missing"] = str(reason)
+    print(f"fastnorm: building without CUDA kernels: {reason}", file=sys.stderr)
+
+if shutil.which("ninja") is None:  # a virtual environment that is not activated
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+
+from torch.utils import cpp_extension  # noqa: E402
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+CPU_LEVELS: dict[str, list[str]] = {"baseline": []}
+if platform.machine() == "x86_64":
+    CPU_LEVELS |= {"avx2": AVX2, "avx512f": AVX512, "avx512": [*AVX512, "-mavx512bf16"]}
+
+# GCC 12 warns falsely about its own AVX-512 intrinsics.
+CXX_FLAGS = ["-O3", "-g0", "-fvisibility=hidden", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
+CPU_FLAGS = ["-fopenmp-simd", "-ffp-contract=fast", "-fno-math-errno", "-fno-wrapv"]
+NVCC_FLAGS = ["-O3", "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
+
+
+def sources(*patterns: str) -> list[str]:
+    found = (path for pattern in patterns for path in (ROOT / "csrc").glob(pattern))
+    return sorted(str(path.relative_to(ROOT)) for path in found)
+
+
+def library(name: str, backend: str, cxx_flags: list[str]) -> Extension:
+    shared = set(sources("bindings/*.cpp")) - set(sources("bindings/platform_*.cpp"))
+    own = sources(f"bindings/platform_{backend}.cpp", f"{backend}/*.cpp", f"{backend}/*.cu")
+    kind = cpp_extension.CUDAExtension if backend == "cuda" else cpp_extension.CppExtension
+    extension: Extension = kind(
+        f"fastnorm._lib.{name}",
+        sorted(shared) + own,
+        include_dirs=[str(ROOT / "csrc")],
+        depends=sources("**/*.h", "**/*.cuh"),
+        define_macros=[
+            ("TORCH_TARGET_VERSION", "0x020a000000000000"),
+            ("FASTNORM_LIBRARY", "fastnorm"),
+            ("FASTNORM_DISPATCH_KEY", backend.upper()),
+        ],
+        extra_compile_args={"cxx": CXX_FLAGS + cxx_flags, "nvcc": list(NVCC_FLAGS)},
+        py_limited_api=True,
+    )
+    return extension
+
+
+extensions = [
+    Extension(
+        "fastnorm._lib.detect",
+        sources("detect/*.cpp"),
+        extra_compile_args={"cxx": []},  # type: ignore[arg-type, unused-ignore]
+        py_limited_api=True,
+    ),
+    *(library(f"cpu_{level}", "cpu", CPU_FLAGS + flags) for level, flags in CPU_LEVELS.items()),
+]
+if toolkit:
+    extensions.append(library("cuda", "cuda", []))
+    targets = " ".join(cpp_extension._get_cuda_arch_flags())
+    facts["cuda"] = {
+        "version": toolkit.version,
+        "machine_code": sorted({int(code) for code in re.findall(r"code=sm_(\d+)", targets)}),
+        "ptx": sorted({int(code) for code in re.findall(r"code=compute_(\d+)", targets)}),
+    }
+
+
+class Build(cpp_extension.BuildExtension):
+    build_temp: str
+
+    def build_extension(self, extension: Extension) -> None:
+        # The libraries compile the same files with different flags. ninja alone decides what is
+        # out of date, since setuptools does not notice a change of flags.
+        shared = self.build_temp
+        self.build_temp = str(Path(shared) / extension.name.rpartition(".")[2])
+        self.force = True
+        try:
+            super().build_extension(extension)
+        finally:
+            self.build_temp = shared
+
+    def run(self) -> None:
+        if self.inplace:
+            (ROOT / "fastnorm" / "_lib").mkdir(exist_ok=True)
+        super().run()
+        folder = Path(self.get_ext_fullpath(extensions[0].name)).parent
+        if not toolkit:
+            (folder / "cuda.so").unlink(missing_ok=True)
+        (folder / "build.json").write_text(json.dumps(facts, indent=2) + "\n")
+
+    def copy_extensions_to_source(self) -> None:
+        # A process that has the old library loaded would crash if it were overwritten.
+        for old in (ROOT / "fastnorm" / "_lib").glob("*.so"):
+            old.unlink()
+        super().copy_extensions_to_source()
+
+
+setup(
+    ext_modules=extensions,
+    cmdclass={"build_ext": Build.with_options(no_python_abi_suffix=True)},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

@@ -1,0 +1,100 @@
+import contextlib
+import os
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+import torch
+
+from tests.simt import emulated_cuda
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("FASTNORM_TEST_EXAMPLES", "150")),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="include the tests marked slow")
+    parser.addoption(
+        "--forbid-skips", action="store_true", help="fail a test that skips, unless it needs a GPU"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    forbidden = item.config.getoption("--forbid-skips") and not item.get_closest_marker("gpu")
+    if report.skipped and forbidden:
+        report.outcome = "failed"
+        report.longrepr = f"skipped under --forbid-skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_strict(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("FASTNORM_STRICT", "1")  # or a missing kernel would pass on plain PyTorch
+
+
+@contextlib.contextmanager
+def cpu_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: str
+
+
+_BACKENDS = {
+    "cpu": (pytest.mark.cpu_kernels, lambda: cpu_threads(1)),
+    # An odd number of threads cuts tiles in every way that the schedule has.
+    "cpu_threaded": (pytest.mark.cpu_kernels, lambda: cpu_threads(3)),
+    "emulated": (pytest.mark.emulated, lambda: emulated_cuda("sm_90")),
+    # With little shared memory, small tensors take the split path too.
+    "emulated_split": (
+        pytest.mark.emulated,
+        lambda: emulated_cuda("sm_80", multiprocessors=3, shared_bytes=256),
+    ),
+    "cuda": (pytest.mark.gpu, contextlib.nullcontext),
+}
+
+
+@pytest.fixture(params=[pytest.param(name, marks=mark) for name, (mark, _) in _BACKENDS.items()])
+def backend(request):
+    with _BACKENDS[request.param][1]():
+        yield Backend(request.param, "cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.cpu_kernels),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def device(request):
+    """For tests that are too large for the emulator, or that are not about kernels."""
+    return request.param

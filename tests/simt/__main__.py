@@ -1,0 +1,5 @@
+"""Builds the emulator."""
+
+from tests.simt.build import build
+
+print(build())

@@ -1,0 +1,31 @@
+// A stack and a saved context: one per emulated thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#if !defined(__x86_64__)
+#include <ucontext.h>
+#endif
+
+namespace simt {
+
+class Fiber {
+ public:
+  static constexpr size_t kStackBytes = 64 * 1024;
+
+  // `entry` must not return.
+  void start(char* stack, void (*entry)());
+
+  // Saves the running context in this fiber and continues `next`.
+  void switch_to(Fiber& next);
+
+ private:
+#if defined(__x86_64__)
+  void* stack_pointer_ = nullptr;
+#else
+  ucontext_t context_;
+#endif
+};
+
+}  // namespace simt

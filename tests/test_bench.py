@@ -1,0 +1,107 @@
+"""The benchmark's program. Nothing here depends on how long anything takes."""
+
+import contextlib
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bench import contestants, timing
+from bench.__main__ import main
+
+TINY = ["--device", "cpu", "--shape", "2x8x5x5", "--groups", "2", "--rounds", "1"]
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_allocator_alone(monkeypatch):
+    monkeypatch.setattr(timing, "keep_freed_memory", lambda: False)
+
+
+def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path, capsys):
+    main([*TINY, "--json", str(tmp_path / "r.json"), "--chart", str(tmp_path / "r.png")])
+    assert "[6/6]" in capsys.readouterr().out
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert report["environment"]["torch"] == torch.__version__
+    times = [result["seconds"]["forward+backward"] for result in report["results"]]
+    (line,) = (
+        line
+        for line in report["summary"]
+        if (line["direction"], line["figure"]) == ("forward+backward", "speed-up over stock")
+    )
+    ratios = torch.tensor([time["stock"] / time["fastnorm"] for time in times])
+    assert line["geometric_mean"] == pytest.approx(ratios.log().mean().exp().item(), rel=1e-4)
+    assert line["worst"] == pytest.approx(ratios.min().item(), rel=1e-4)
+    assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_it_takes_a_fusion(capsys):
+    main([*TINY, "--fusion", "pre_bias+modulation+post_add+relu", "--layout", "channels_last"])
+    assert "[3/3]" in capsys.readouterr().out
+
+
+def test_a_wrong_result_is_never_timed(monkeypatch):
+    def wrong(workload, real=contestants.ours):
+        return lambda t: real(workload)(t) * (1 if t["x"].dtype == torch.float64 else 1.001)
+
+    monkeypatch.setattr(contestants, "ours", wrong)
+    with pytest.raises(SystemExit, match="times the tolerance"):
+        main(TINY)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shape", "8xx3"], "is not a shape"),
+        (["--shape", "2x6x4", "--groups", "4"], "cannot be divided"),
+        (["--fusion", "tanh"], "known: "),
+        (["--name", "nothing"], "no workload matches"),
+        (["--json", "no/such/folder/r.json"], "existing folder"),
+        (["--rounds", "0"], "positive"),
+    ],
+)
+def test_bad_options_are_explained(capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.emulated
+def test_traffic_counts_passes_and_launches(tmp_path, capsys):
+    shape = ["--shape", "140x32x8x8", "--groups", "1", "--dtype", "float32"]
+    main(["traffic", *shape, "--all-blocks", "--json", str(tmp_path / "t.json")])
+    assert capsys.readouterr().out.count("2.00 + 3.00") == 2
+    counts = json.loads((tmp_path / "t.json").read_text())["counts"]
+    assert [len(counts[0][way]["launches"]) for way in ("forward", "backward")] == [1, 2]
+
+
+def test_the_cuda_clock_times_replays_of_one_capture(monkeypatch):
+    log = []
+
+    class Graph:
+        def replay(self):
+            log.append("replay")
+
+    event = SimpleNamespace(
+        record=lambda: log.append("record"), synchronize=lambda: None, elapsed_time=lambda _: 6.0
+    )
+    stream = SimpleNamespace(wait_stream=lambda _: None)
+    stand_ins = {
+        "Event": lambda enable_timing: event,
+        "Stream": lambda: stream,
+        "current_stream": lambda: stream,
+        "stream": contextlib.nullcontext,
+        "graph": contextlib.nullcontext,
+        "CUDAGraph": Graph,
+        "synchronize": lambda: None,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    assert timing.cuda_seconds(timing.in_cuda_graph(lambda: log.append("step")), 2) == 0.003
+    assert log == ["step", "step", "record", "replay", "replay", "record"]
+
+
+@pytest.mark.gpu
+def test_it_runs_on_a_gpu_in_graphs_and_eagerly(capsys):
+    main(["--device", "cuda", "--shape", "8x64x32x32", "--dtype", "bfloat16", "--rounds", "1"])
+    assert "(graph)" in capsys.readouterr().out

@@ -1,0 +1,75 @@
+"""Decides whether the CUDA kernels can be built, with which toolkit and for which GPUs."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
+
+
+class UnavailableError(Exception):
+    """Says why the CUDA kernels are left out, and what to do about it."""
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    home: Path
+    version: str
+    architectures: str  # in the form of TORCH_CUDA_ARCH_LIST
+
+
+def _run(*command: str | Path) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return result.stdout + result.stderr
+
+
+def _toolkit_homes() -> list[Path]:
+    homes = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    if not homes:
+        if nvcc := shutil.which("nvcc"):
+            # What is on PATH may be a wrapper script; the real compiler reports its own folder.
+            here = re.search(r"_HERE_=(.+)", _run(nvcc, "--dryrun", "-x", "cu", "-c", os.devnull))
+            folder = Path(here[1].strip()) if here else Path(nvcc).parent
+            homes.append(folder.resolve().parent)
+        homes.append(Path("/usr/local/cuda"))
+    return [home for home in homes if (home / "bin" / "nvcc").exists()]
+
+
+def _architectures(nvcc: Path) -> str:
+    if chosen := os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        return chosen
+    if not torch.cuda.is_available():
+        return DEFAULT_ARCHITECTURES
+    # A GPU that is newer than the compiler runs the newest PTX that the compiler knows.
+    codes = re.findall(r"compute_(\d+)", _run(nvcc, "--list-gpu-arch"))
+    newest = max(divmod(int(code), 10) for code in codes)
+    devices = range(torch.cuda.device_count())
+    visible = {min(torch.cuda.get_device_capability(device), newest) for device in devices}
+    return ";".join(f"{major}.{minor}" for major, minor in sorted(visible)) + "+PTX"
+
+
+def find_toolkit() -> Toolkit:
+    if os.environ.get("FASTNORM_BUILD_CUDA") == "0":
+        raise UnavailableError("FASTNORM_BUILD_CUDA=0 was set; reinstall fastnorm without it")
+    if torch.version.cuda is None:
+        raise UnavailableError(
+            f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch and "
+            "reinstall fastnorm"
+        )
+    major = torch.version.cuda.split(".")[0]
+    found = "no nvcc was found"
+    for home in _toolkit_homes():
+        nvcc = home / "bin" / "nvcc"
+        release = re.search(r"release (\d+\.\d+)", _run(nvcc, "--version"))
+        if release and release[1].split(".")[0] == major:
+            return Toolkit(home, release[1], _architectures(nvcc))
+        found = f"{nvcc} is for CUDA {release[1] if release else 'of an unknown version'}"
+    raise UnavailableError(
+        f"{found} and torch needs CUDA {major}; put that toolkit's nvcc on PATH or set CUDA_HOME, "
+        "and reinstall fastnorm"
+    )
