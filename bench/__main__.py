@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from bench import fusion, speed, traffic
+from bench import across_norms, fusion, speed, traffic
 from bench.cases import DTYPES, LAYOUTS, Workload, cases, parse_fusion, parse_shape, workloads
 from bench.measure import WrongResultError
 from bench.norms import NORMS
 from fastnorm import _native
 from tests.simt import ARCHITECTURES
 
-COMMANDS = {"speed": speed.run, "traffic": traffic.run}
+COMMANDS = {"speed": speed.run, "norms": across_norms.run, "traffic": traffic.run}
 
 
 def _positive(text: str) -> int:
@@ -77,11 +77,13 @@ def _workloads(options: argparse.Namespace) -> list[Workload]:
             raise ValueError(f"{shape[1]} channels cannot be divided into {groups} groups")
         chosen = [Workload("custom", norm, shape, groups) for norm in options.norm or ["group"]]
     else:
+        norms = options.norm or (["batch"] if options.command == "norms" else None)
         chosen = [
             workload
-            for workload in workloads(options.command == "traffic" or options.device == "cuda")
-            if workload.norm in (options.norm or NORMS)
-            and any(text in workload.name for text in options.name or [""])
+            for workload in workloads(
+                options.command == "traffic" or options.device == "cuda", norms
+            )
+            if any(text in workload.name for text in options.name or [""])
         ]
     if options.fusion == "own":
         return chosen

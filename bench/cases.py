@@ -57,19 +57,22 @@ def parse_fusion(text: str) -> tuple[str, ...]:
     return tuple(step for step in text.split("+") if step)
 
 
-def workloads(gpu_shapes: bool) -> list[Workload]:
+def workloads(gpu_shapes: bool, norms: Sequence[str] | None = None) -> list[Workload]:
+    norms = norms or [name for name, norm in NORMS.items() if norm.rows is None]
     with (Path(__file__).parent / "workloads.csv").open(newline="") as file:
-        return [
-            Workload(
-                row["name"],
-                row["norm"],
-                parse_shape(row["gpu_shape" if gpu_shapes else "cpu_shape"]),
-                int(row["groups"] or 1),
-                parse_fusion(row["fusion"]),
-            )
-            for row in csv.DictReader(file)
-            if row["norm"] in NORMS
-        ]
+        rows = list(csv.DictReader(file))
+    return [
+        Workload(
+            row["name"],
+            norm,
+            parse_shape(row["gpu_shape" if gpu_shapes else "cpu_shape"]),
+            int(row["groups"] or 1),
+            parse_fusion(row["fusion"]),
+        )
+        for norm in norms
+        for row in rows
+        if row["norm"] == (NORMS[norm].rows or norm)
+    ]
 
 
 def cases(

@@ -11,17 +11,25 @@ from bench.contestants import Contestant
 from bench.norms import NORMS, Tensors
 from fastnorm._selfcheck import TOLERANCES
 
+BUFFERS = ("mean", "variance")
+
 
 def shapes_of(workload: Workload) -> dict[str, tuple[int, ...]]:
     shape = workload.shape
     vectors = {"weight": (shape[1],), "bias": (shape[1],)}
+    if NORMS[workload.norm].running_statistics:
+        vectors |= dict.fromkeys(BUFFERS, (shape[1],))
     return {"x": shape, **vectors, **fusion.extra_shapes(workload.fusion, shape)}
 
 
 def dtype_of(case: Case, name: str) -> torch.dtype:
-    is_parameter = name in ("weight", "bias")
+    is_parameter = name in ("weight", "bias", *BUFFERS)
     float32 = is_parameter and NORMS[case.workload.norm].float32_parameters
     return torch.float32 if float32 else DTYPES[case.dtype]
+
+
+def with_gradients(tensors: Tensors) -> Tensors:
+    return {name: tensor.requires_grad_(name not in BUFFERS) for name, tensor in tensors.items()}
 
 
 def gradients(y: Tensor, tensors: Tensors, dy: Tensor) -> tuple[Tensor, ...]:
@@ -39,6 +47,8 @@ class Data:
 
         self.workload = workload
         self.values = {name: random(shape) for name, shape in shapes_of(workload).items()}
+        if "variance" in self.values:
+            self.values["variance"].abs_().add_(0.5)
         self.dy = random(workload.shape)
 
         exact = {name: value.double() for name, value in self.values.items()}
@@ -48,13 +58,11 @@ class Data:
             before = contestants.ours(replace(workload, fusion=linear))(exact)
             for kink in kinks:
                 self.dy.masked_fill_((before - kink).abs() < 0.1, 0)
-        for tensor in exact.values():
-            tensor.requires_grad_()
-        y = contestants.ours(workload)(exact)  # in float64 this is the plain formula
+        y = contestants.ours(workload)(
+            with_gradients(exact)
+        )  # in float64 this is the plain formula
         results = (y.detach(), *gradients(y, exact, self.dy.double()))
-        self.expected = {
-            name: result.float() for name, result in zip(("y", *exact), results, strict=True)
-        }
+        self.expected = [result.float() for result in results]
 
     def tensors(self, case: Case) -> tuple[Tensors, Tensor]:
         """New copies of the inputs and of dy."""
@@ -64,7 +72,7 @@ class Data:
             else value.to(dtype_of(case, name), copy=True)
             for name, value in self.values.items()
         }
-        return {name: t.requires_grad_() for name, t in tensors.items()}, case.lay_out(self.dy)
+        return with_gradients(tensors), case.lay_out(self.dy)
 
     def error(self, case: Case, contestant: Contestant) -> float:
         """The worst error of the result and the gradients, in units of the tolerance."""
@@ -73,6 +81,6 @@ class Data:
         results = (y.detach(), *gradients(y, tensors, dy))
         errors = [
             (result.float() - expected).abs_().max() / expected.abs().max().clamp(min=1e-30)
-            for result, expected in zip(results, self.expected.values(), strict=True)
+            for result, expected in zip(results, self.expected, strict=True)
         ]
         return float(torch.stack(errors).max()) / TOLERANCES[DTYPES[case.dtype]]

@@ -47,7 +47,7 @@ def _floor_steps(inputs: Inputs) -> dict[str, timing.Step]:
     return {FORWARD: forward, BOTH: both}
 
 
-def _steps(contestant: Contestant, inputs: Inputs) -> dict[str, timing.Step]:
+def steps_of(contestant: Contestant, inputs: Inputs) -> dict[str, timing.Step]:
     def forward() -> None:
         for tensors, _ in inputs:
             contestant(tensors)
@@ -59,11 +59,18 @@ def _steps(contestant: Contestant, inputs: Inputs) -> dict[str, timing.Step]:
     return {FORWARD: forward, BOTH: both}
 
 
-def _copies_past_l2(case: Case, device: torch.device) -> int:
+def copies_past_l2(case: Case, device: torch.device) -> int:
     if device.type != "cuda":
         return 1
     cache = torch.cuda.get_device_properties(device).L2_cache_size
     return min(math.ceil(2 * cache / case.tensor_bytes), 64)
+
+
+def check_ours(case: Case, data: Data, contestant: Contestant) -> None:
+    error = data.error(case, contestant)
+    # Operations beside the norm each round their own result.
+    if not error <= 1 + 2 * len(case.workload.fusion):
+        raise WrongResultError(f"{case}: fastnorm's error is {error:.1f} times the tolerance")
 
 
 def _admit(
@@ -72,10 +79,7 @@ def _admit(
     """Ours has to be right. Others are timed even if they are less accurate, with a note."""
     workload = case.workload
     admitted = {OURS: contestants.ours(workload)}
-    error = data.error(case, admitted[OURS])
-    # Operations beside the norm each round their own result.
-    if not error <= 1 + 2 * len(workload.fusion):
-        raise WrongResultError(f"{case}: fastnorm's error is {error:.1f} times the tolerance")
+    check_ours(case, data, admitted[OURS])
 
     rivals = {STOCK: contestants.stock(workload)}
     if with_compile:
@@ -101,9 +105,9 @@ def measure(
     case: Case, data: Data, device: torch.device, rounds: int, with_compile: bool
 ) -> list[Result]:
     admitted, notes = _admit(case, data, device, with_compile)
-    inputs = [data.tensors(case) for _ in range(_copies_past_l2(case, device))]
+    inputs = [data.tensors(case) for _ in range(copies_past_l2(case, device))]
     steps = {FLOOR: _floor_steps(inputs)}
-    steps |= {name: _steps(contestant, inputs) for name, contestant in admitted.items()}
+    steps |= {name: steps_of(contestant, inputs) for name, contestant in admitted.items()}
 
     cuda = device.type == "cuda"
     clock = timing.cuda_seconds if cuda else timing.cpu_seconds

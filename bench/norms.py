@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,6 +21,8 @@ class Norm:
     call: Call
     over_channels: bool = True
     float32_parameters: bool = False  # stock's fastest path, for batch and instance norm
+    running_statistics: bool = False
+    rows: str | None = None  # a norm with no workloads of its own runs this one's, on request
 
     def stock(self, tensors: Tensors, groups: int) -> Any:
         return self.call(F, tensors, groups)
@@ -32,4 +35,33 @@ def _group(library: Any, t: Tensors, groups: int) -> Any:
     return library.group_norm(t["x"], groups, t["weight"], t["bias"])
 
 
-NORMS = {"group": Norm(_group)}
+def _batch(library: Any, t: Tensors, groups: int) -> Any:
+    return library.batch_norm(t["x"], t["mean"], t["variance"], t["weight"], t["bias"], True)
+
+
+def _batch_eval(library: Any, t: Tensors, groups: int) -> Any:
+    return library.batch_norm(t["x"], t["mean"], t["variance"], t["weight"], t["bias"], False)
+
+
+def _instance(library: Any, t: Tensors, groups: int) -> Any:
+    return library.instance_norm(t["x"], weight=t["weight"], bias=t["bias"])
+
+
+def _all(library: Any, t: Tensors, groups: int) -> Any:
+    x = t["x"]
+    if library is functional:
+        return functional.all_norm(x, 1, t["weight"], t["bias"])
+    # Stock has no such norm. The formula in its operations is what users would write.
+    variance, mean = torch.var_mean(x.float(), correction=0)
+    per_channel = (-1, *(1 for _ in x.shape[2:]))
+    scale = t["weight"].view(per_channel) * torch.rsqrt(variance + 1e-5)
+    return torch.addcmul(t["bias"].view(per_channel), x.float() - mean, scale).to(x.dtype)
+
+
+NORMS = {
+    "group": Norm(_group),
+    "batch": Norm(_batch, float32_parameters=True, running_statistics=True),
+    "batch_eval": Norm(_batch_eval, float32_parameters=True, running_statistics=True, rows="batch"),
+    "instance": Norm(_instance, float32_parameters=True),
+    "all": Norm(_all, float32_parameters=True, rows="batch"),
+}

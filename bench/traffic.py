@@ -7,7 +7,7 @@ import torch
 
 from bench import contestants, report
 from bench.cases import Case
-from bench.data import dtype_of, gradients, shapes_of
+from bench.data import dtype_of, gradients, shapes_of, with_gradients
 from tests.simt import ARCHITECTURES, Launch, Run, emulated_cuda
 
 
@@ -36,7 +36,7 @@ def count(case: Case, architecture: str, sampled_blocks: int | None) -> tuple[Tr
         else torch.empty(shape, dtype=dtype_of(case, name))
         for name, shape in shapes_of(case.workload).items()
     }
-    inputs = [tensor.requires_grad_() for tensor in tensors.values()]
+    inputs = list(with_gradients(tensors).values())
     dy = case.empty("cpu")
     with emulated_cuda(architecture, sampled_blocks=sampled_blocks) as forward:
         y = contestants.ours(case.workload)(tensors)

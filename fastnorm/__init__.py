@@ -2,6 +2,28 @@
 
 from fastnorm import functional
 from fastnorm._version import __version__
-from fastnorm.modules import GroupNorm
+from fastnorm.modules import (
+    AllNorm,
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    SyncBatchNorm,
+)
 
-__all__ = ["GroupNorm", "__version__", "functional"]
+__all__ = [
+    "AllNorm",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "SyncBatchNorm",
+    "__version__",
+    "functional",
+]

@@ -46,43 +46,53 @@ def as_groups(num_groups: int, channels: int) -> int:
     return num_groups
 
 
-def check_vector(vector: Tensor, name: str, input: Tensor, length: int, per: str) -> None:
-    if not isinstance(vector, Tensor):
-        raise TypeError(f"{name} must be a Tensor or None, got {type(vector).__name__}")
-    if vector.shape != (length,):
-        raise RuntimeError(
-            f"{name} has shape {list(vector.shape)}, expected [{length}]: one value per {per} of "
-            f"an input of shape {list(input.shape)}"
-        )
-    if vector.device != input.device:
-        raise RuntimeError(
-            f"{name} is on device {vector.device}, expected the input's, {input.device}"
-        )
-
-
 def autocasts_to_float32(input: Tensor) -> bool:
     """Whether autocast would run stock's group and layer norm in float32."""
     return input.is_cuda and torch.is_autocast_enabled("cuda") and input.dtype is not torch.float64
 
 
-def check_dtypes(input: Tensor, autocast: bool, **parameters: Tensor | None) -> None:
-    """Parameters share one dtype: the input's, or float32. Autocast would have cast them."""
-    first: tuple[str, torch.dtype] | None = None
-    for name, parameter in parameters.items():
-        if parameter is None:
-            continue
-        dtype = parameter.dtype
-        if autocast and dtype in _FLOATS and dtype is not torch.float64:
-            continue
-        if dtype is not input.dtype and not (dtype is torch.float32 and input.dtype in _HALVES):
-            also = " or torch.float32" if input.dtype in _HALVES else ""
-            raise RuntimeError(
-                f"{name} has dtype {dtype}, expected the input's {input.dtype}{also}"
-            )
-        if first is None:
-            first = (name, dtype)
-        elif dtype is not first[1]:
-            raise RuntimeError(f"{name} has dtype {dtype}, expected {first[1]} like {first[0]}")
+def check_parameter(parameter: Tensor, name: str, input: Tensor, shape: tuple[int, ...]) -> None:
+    if not isinstance(parameter, Tensor):
+        raise TypeError(f"{name} must be a Tensor or None, got {type(parameter).__name__}")
+    if parameter.shape != shape:
+        raise RuntimeError(
+            f"{name} has shape {list(parameter.shape)}, expected {list(shape)} for an input of "
+            f"shape {list(input.shape)}"
+        )
+    if parameter.device != input.device:
+        raise RuntimeError(
+            f"{name} is on device {parameter.device}, expected the input's, {input.device}"
+        )
+
+
+def _check_dtype(dtype: torch.dtype, name: str, input: Tensor, autocast: bool) -> None:
+    if dtype is torch.float32 and input.dtype in _HALVES:
+        return
+    if not (autocast and dtype in _HALVES):
+        also = " or torch.float32" if input.dtype in _HALVES else ""
+        raise RuntimeError(f"{name} has dtype {dtype}, expected the input's {input.dtype}{also}")
+
+
+def check_pair(
+    input: Tensor,
+    shape: tuple[int, ...],
+    autocast: bool,
+    first_name: str,
+    first: Tensor | None,
+    second_name: str,
+    second: Tensor | None,
+) -> None:
+    """Such as weight and bias. They share a dtype, the input's or float32, unless autocast would
+    have cast them."""
+    for name, parameter in ((first_name, first), (second_name, second)):
+        if parameter is not None:
+            check_parameter(parameter, name, input, shape)
+            if parameter.dtype is not input.dtype:
+                _check_dtype(parameter.dtype, name, input, autocast)
+    if first is not None and second is not None and first.dtype != second.dtype and not autocast:
+        raise RuntimeError(
+            f"{second_name} has dtype {second.dtype}, expected {first.dtype} like {first_name}"
+        )
 
 
 def output_dtype(out_dtype: OutDtype, input: Tensor, default: torch.dtype) -> torch.dtype:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Adds a tensor up over the processes that share a batch.
-AllReduce = Callable[[Tensor], Tensor]
+# Stacks the tensors of the processes that share a batch.
+Gather = Callable[[Tensor], Tensor]
 
 
 class Centred(NamedTuple):
@@ -36,30 +36,35 @@ def _like(vector: Tensor, grouped: Tensor) -> Tensor:
     return vector.to(grouped.dtype).reshape(1, groups, vector.shape[0] // groups, *ones)
 
 
-def _total(grouped: Tensor, across_batch: bool, all_reduce: AllReduce | None) -> Tensor:
-    total = grouped.sum([0] * across_batch + list(range(2, grouped.dim())), keepdim=True)
-    return all_reduce(total) if all_reduce else total
+def _total(grouped: Tensor, across_batch: bool) -> Tensor:
+    return grouped.sum([0] * across_batch + list(range(2, grouped.dim())), keepdim=True)
 
 
 def at_least_one(count: Tensor | int) -> Tensor | int:
     return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
 
 
-def centre(
-    x: Tensor, groups: int, across_batch: bool, all_reduce: AllReduce | None = None
-) -> Centred:
+def centre(x: Tensor, groups: int, across_batch: bool, gather: Gather | None = None) -> Centred:
     grouped = _grouped(x, groups)
-    count: Tensor | int = math.prod(grouped.shape[2:]) * (x.shape[0] if across_batch else 1)
-    if all_reduce:
-        count = all_reduce(grouped.new_full((), float(count)))
+    count = math.prod(grouped.shape[2:]) * (x.shape[0] if across_batch else 1)
     divisor = at_least_one(count)
     # The second step removes the rounding error of the first, which is then a mere constant.
-    rough = _total(grouped.detach(), across_batch, all_reduce) / divisor
+    rough = _total(grouped.detach(), across_batch) / divisor
     near = grouped - rough
-    rest = _total(near, across_batch, all_reduce) / divisor
+    rest = _total(near, across_batch) / divisor
     deviation = near - rest
-    variance = _total(deviation * deviation, across_batch, all_reduce) / divisor
-    return Centred(deviation, rough + rest, variance, count)
+    squares = _total(deviation * deviation, across_batch)
+    if gather is None:
+        return Centred(deviation, rough + rest, squares / divisor, count)
+
+    everyone = gather(torch.stack([torch.full_like(rough, count), rough, rest, squares]))
+    counts, roughs = everyone[:, :2].detach().unbind(1)
+    divisor = at_least_one(counts.sum(0))
+    rough = (counts * roughs).sum(0) / divisor
+    offsets = (roughs - rough) + everyone[:, 2]
+    rest = (counts * offsets).sum(0) / divisor
+    variance = (everyone[:, 3] + counts * (offsets - rest).square()).sum(0) / divisor
+    return Centred((grouped - rough) - rest, rough + rest, variance, counts.sum(0).flatten()[0])
 
 
 def centre_on(x: Tensor, mean: Tensor, variance: Tensor) -> Centred:
@@ -87,7 +92,7 @@ def channel_norm_backward(
     eps: float,
     across_batch: bool,
     frozen: bool,
-    all_reduce: AllReduce | None = None,
+    gather: Gather | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, weight and bias, in at least float32."""
     inverse_std = torch.rsqrt(centred.variance + eps)
@@ -95,9 +100,10 @@ def channel_norm_backward(
     dy = _grouped(dy, normalized.shape[1])
     flow = dy if weight is None else dy * _like(weight, dy)
     if not frozen:
-        through_mean = _total(flow, across_batch, all_reduce)
-        through_variance = _total(flow * normalized, across_batch, all_reduce)
-        flow = flow - (through_mean + normalized * through_variance) / centred.values
+        sums = torch.stack([_total(flow, across_batch), _total(flow * normalized, across_batch)])
+        if gather:
+            sums = gather(sums).sum(0)
+        flow = flow - (sums[0] + normalized * sums[1]) / centred.values
     others = [0, *range(3, dy.dim())]
     dweight, dbias = (dy * normalized).sum(others), dy.sum(others)
     return (flow * inverse_std).flatten(1, 2), dweight.flatten(), dbias.flatten()

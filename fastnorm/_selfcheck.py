@@ -23,10 +23,27 @@ def _group(x: Tensor, weight: Tensor, bias: Tensor, out_dtype: torch.dtype) -> T
     return functional.group_norm(x, 2, weight, bias, out_dtype=out_dtype)
 
 
+def _batch(x: Tensor, weight: Tensor, bias: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return functional.batch_norm(x, None, None, weight, bias, True, out_dtype=out_dtype)
+
+
+def _instance_then_frozen(
+    x: Tensor, weight: Tensor, bias: Tensor, out_dtype: torch.dtype
+) -> Tensor:
+    """Normalizes with running statistics that have just been set to the samples' average."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    mean, variance = x.new_ones((2, x.shape[1]), dtype=dtype)
+    functional.instance_norm(x.detach(), mean, variance, momentum=1.0)
+    return functional.batch_norm(x, mean, variance, weight, bias, out_dtype=out_dtype)
+
+
 def _problems() -> Iterator[_Problem]:
     # Statistics that fit on chip and ones that do not, in whole vectors and in odd sizes.
     for shape in ((3, 16, 4, 8), (3, 6, 5, 7), (1, 16, 128, 128), (1, 6, 211, 213)):
         yield _Problem("group_norm", shape, _group)
+    for shape in ((3, 6, 5, 7), (700, 3, 7, 7)):
+        yield _Problem("batch_norm", shape, _batch)
+    yield _Problem("running statistics", (3, 6, 5, 7), _instance_then_frozen)
 
 
 def _results(problem: _Problem, inputs: list[Tensor], dy: Tensor) -> list[Tensor]:

@@ -1,16 +1,38 @@
-"""The norms as functions, with the signatures of `torch.nn.functional`."""
+"""The norms as functions, with the signatures of `torch.nn.functional`.
 
-import torch
+Each also takes `out_dtype`: a dtype, `"input"`, or `None` for the dtype that stock would return.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_variadic
+from torch.overrides import handle_torch_function, has_torch_function
 
-from fastnorm import _arguments
-from fastnorm._arguments import OutDtype
-from fastnorm._ops.channel import ChannelNorm, channel_norm
+from fastnorm import _channel_calls
+from fastnorm._arguments import OutDtype, as_float
+from fastnorm._channel_calls import Tracking
 
-__all__ = ["group_norm"]
+__all__ = ["all_norm", "batch_norm", "group_norm", "instance_norm"]
+
+_P = ParamSpec("_P")
 
 
+def _overridable(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """Lets tensor subclasses, proxies and function modes see the call, as they see stock's."""
+
+    @functools.wraps(function)
+    def public(*arguments: _P.args, **keywords: _P.kwargs) -> Tensor:
+        given = (*arguments, *keywords.values())
+        if has_torch_function(given):
+            return handle_torch_function(public, given, *arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return public
+
+
+@_overridable
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -20,36 +42,68 @@ def group_norm(
     *,
     out_dtype: OutDtype = None,
 ) -> Tensor:
-    """Normalizes each sample's groups of channels, as `torch.nn.functional.group_norm` does.
+    """Normalizes each sample's groups of channels. Returns float32 under CUDA autocast."""
+    return _channel_calls.group_norm(input, num_groups, weight, bias, eps, out_dtype)
 
-    `out_dtype` is a dtype, `"input"`, or `None` for stock's choice: the input's dtype, and float32
-    under CUDA autocast.
+
+@_overridable
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    out_dtype: OutDtype = None,
+) -> Tensor:
+    """Normalizes each channel over the batch, updating the running statistics if `training`, and
+    otherwise with them."""
+    tracking = Tracking(running_mean, running_var, bool(training), as_float(momentum, "momentum"))
+    return _channel_calls.batch_norm(input, weight, bias, eps, tracking, out_dtype)
+
+
+@_overridable
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    out_dtype: OutDtype = None,
+) -> Tensor:
+    """Normalizes each channel of each sample. Running statistics follow the samples' average."""
+    momentum = as_float(momentum, "momentum")
+    tracking = Tracking(running_mean, running_var, bool(use_input_stats), momentum)
+    return _channel_calls.instance_norm(input, weight, bias, eps, tracking, out_dtype)
+
+
+@_overridable
+def all_norm(
+    input: Tensor,
+    num_groups: int = 1,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    across_batch: bool = True,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    training: bool = True,
+    momentum: float = 0.1,
+    out_dtype: OutDtype = None,
+) -> Tensor:
+    """Normalizes groups of channels, over the batch as well if `across_batch`.
+
+    Weight and bias are per channel, and running statistics per group. See `fastnorm.AllNorm`.
     """
-    if has_torch_function_variadic(input, weight, bias):
-        arguments = (input, num_groups, weight, bias, eps)
-        return handle_torch_function(
-            group_norm, (input, weight, bias), *arguments, out_dtype=out_dtype
-        )
-    _arguments.check_input(input)
-    shape = input.shape
-    if len(shape) < 2:
-        raise RuntimeError(f"input has shape {list(shape)}, expected at least 2 dimensions")
-    channels = shape[1]
-    groups = _arguments.as_groups(num_groups, channels)
-    elements = input.numel()
-    if elements == groups:
-        raise ValueError(
-            f"Expected more than 1 value per channel when training, got input size {list(shape)} "
-            f"with num_groups={groups}"
-        )
-    if elements == 0 and any(size == 0 for size in shape[1:]):
-        raise RuntimeError(f"input has shape {list(shape)}, expected only the batch to be empty")
-    if weight is not None:
-        _arguments.check_vector(weight, "weight", input, channels, "channel")
-    if bias is not None:
-        _arguments.check_vector(bias, "bias", input, channels, "channel")
-    autocast = _arguments.autocasts_to_float32(input)
-    _arguments.check_dtypes(input, autocast, weight=weight, bias=bias)
-    dtype = _arguments.output_dtype(out_dtype, input, torch.float32 if autocast else input.dtype)
-    norm = ChannelNorm(groups, False, _arguments.as_float(eps, "eps"), dtype)
-    return channel_norm(input, weight, bias, norm)
+    tracking = Tracking(running_mean, running_var, bool(training), as_float(momentum, "momentum"))
+    return _channel_calls.all_norm(
+        input, num_groups, bool(across_batch), weight, bias, eps, tracking, out_dtype
+    )

@@ -1,5 +1,6 @@
 import contextlib
 import os
+from collections import Counter
 from dataclasses import dataclass
 
 import hypothesis
@@ -45,6 +46,13 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"skipped under --forbid-skips: {report.longrepr}"
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line per reason; pytest's own summary has one per test function."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        terminalreporter.line(f"{count} tests: {reason}")
 
 
 @pytest.fixture(autouse=True)

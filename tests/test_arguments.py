@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from fastnorm import functional
 from tests import norms
 from tests.checks import check, each_half, parameters, random
-from tests.norms import each_norm
+from tests.norms import each_norm, each_training_norm
 
 X, W = torch.randn(2, 4, 3, 3), torch.ones(4)
 
@@ -33,6 +33,24 @@ REFUSED = {
     "other device": ("group_norm", (X, 2, W.to("meta")), RuntimeError, "weight.*meta.*cpu"),
     "integers": ("group_norm", (X.long(), 2), NotImplementedError, "input has dtype torch.int64"),
     "sparse": ("group_norm", (X.to_sparse(), 2), NotImplementedError, "sparse_coo"),
+    "eval alone": ("batch_norm", (X, None, None), RuntimeError, "running_mean is None.*evaluation"),
+    "eval half": ("batch_norm", (X, W, None), RuntimeError, "running_var is None"),
+    "train half": ("batch_norm", (X, W, None, W, W, True), ValueError, "both.*or neither"),
+    "short mean": ("batch_norm", (X, W[:3], W), RuntimeError, r"running_mean has shape \[3\]"),
+    "wide mean": ("batch_norm", (X, W.double(), W.double()), RuntimeError, "running_mean.*float64"),
+    "learnt mean": (
+        "batch_norm",
+        (X, W.clone().requires_grad_(), W),
+        RuntimeError,
+        "differentiable",
+    ),
+    "one row": ("batch_norm", (X[:1, :, 0, 0], W, W, W, W, True), ValueError, "more than 1 value"),
+    "zero eps": ("batch_norm", (X, W, W, W, W, True, 0.1, 0.0), ValueError, "eps is 0.0"),
+    "no momentum": ("batch_norm", (X, W, W, W, W, True, None), TypeError, "momentum must be"),
+    "batch vector": ("batch_norm", (W, None, None, None, None, True), IndexError, "at least 2"),
+    "one position": ("instance_norm", (X[..., :1, :1],), ValueError, "more than 1 spatial element"),
+    "instance eval": ("instance_norm", (X, None, None, W, W, False), RuntimeError, "running_mean"),
+    "instance weight": ("instance_norm", (X, None, None, W[:3]), RuntimeError, "weight has shape"),
     "no eps": ("group_norm", (X, 2, W, W, None), TypeError, "eps must be a float"),
 }
 
@@ -53,7 +71,7 @@ def test_group_norm_refuses_empty_groups(shape):
         functional.group_norm(torch.randn(shape), 2)
 
 
-@each_norm
+@each_training_norm
 def test_the_input_must_be_a_tensor(norm):
     with pytest.raises(TypeError, match="input must be a Tensor, got list"):
         norm.call([1.0], None, None)

@@ -9,6 +9,7 @@ import torch
 
 from bench import contestants, timing
 from bench.__main__ import main
+from bench.norms import NORMS
 
 TINY = ["--device", "cpu", "--shape", "2x8x5x5", "--groups", "2", "--rounds", "1"]
 
@@ -105,3 +106,16 @@ def test_the_cuda_clock_times_replays_of_one_capture(monkeypatch):
 def test_it_runs_on_a_gpu_in_graphs_and_eagerly(capsys):
     main(["--device", "cuda", "--shape", "8x64x32x32", "--dtype", "bfloat16", "--rounds", "1"])
     assert "(graph)" in capsys.readouterr().out
+
+
+def test_every_norm_is_compared_with_batch_norm(tmp_path, capsys):
+    main(["norms", *TINY, "--json", str(tmp_path / "n.json")])
+    assert "geometric mean, all cases" in capsys.readouterr().out
+    results = json.loads((tmp_path / "n.json").read_text())["results"]
+    assert list(results[0]["seconds"]) == ["batch", "group", "instance", "all"]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_stock_computes_what_fastnorm_does(norm, tmp_path):
+    main([*TINY, "--norm", norm, "--dtype", "float32", "--json", str(tmp_path / "r.json")])
+    assert not any(r["notes"] for r in json.loads((tmp_path / "r.json").read_text())["results"])

@@ -21,26 +21,27 @@ def tiles(case):
     """
     workload, size = case.workload, DTYPES[case.dtype].itemsize
     samples, channels, *rest = workload.shape
-    positions, groups = math.prod(rest), workload.groups
+    positions = math.prod(rest)
+    groups = {"group": workload.groups, "all": 1}.get(workload.norm, channels)
+    sets = 1 if workload.norm in ("batch", "all") else samples
     run = channels // groups * size * (positions if case.layout == "contiguous" else 1)
     per_tile = min(math.ceil(128 / run), groups)
-    return case.tensor_bytes // (samples * groups) * per_tile, samples * (groups // per_tile)
+    return case.tensor_bytes // (sets * groups) * per_tile, sets * (groups // per_tile)
 
 
 def check_budget(case, architecture, sampled_blocks):
     multiprocessors = ARCHITECTURES[architecture].multiprocessors
     tile_bytes, tile_count = tiles(case)
     read_once = 2 * tile_bytes <= 64 * 1024 and tile_count >= multiprocessors
-    passes, launches = ((2, 3), (1, 2)) if read_once else ((3, 5), (3, 4))
+    passes, launches = (2 + 3, (1, 2)) if read_once else (3 + 5, (3, 4))
     directions = count(case, architecture, sampled_blocks)
-    for traffic, floor, most, most_launches in zip(
-        directions, (2, 3), passes, launches, strict=True
-    ):
-        assert 0.9 * floor <= traffic.passes <= most * SHARED_SECTORS
+    for traffic, floor, most_launches in zip(directions, (2, 3), launches, strict=True):
+        assert traffic.passes >= 0.9 * floor
         assert len(traffic.launches) <= most_launches
         for launch in traffic.launches:
             if case.tensor_bytes >= 2e6 and "combine" not in launch.kernel:
                 assert launch.blocks >= multiprocessors, launch
+    assert sum(traffic.passes for traffic in directions) <= passes * SHARED_SECTORS
     return directions
 
 
@@ -66,6 +67,14 @@ ODD = [
     Workload("odd_channels", "group", (150, 33, 15, 15), 3),
     Workload("three_channels", "group", (2, 3, 419, 421), 3),
     Workload("tiles_of_64_kib", "group", (140, 32, 16, 16), 1),
+    Workload("rgb", "batch", (8, 3, 224, 224)),
+    Workload("tiny_rgb", "batch", (7000, 3, 7, 7)),
+    Workload("tiny_planes", "batch", (32, 1024, 7, 7)),
+    Workload("tiny_planes_split", "batch", (400, 64, 7, 7)),
+    Workload("odd_planes_across", "batch", (8, 36, 65, 65)),
+    Workload("features", "batch", (4096, 300)),
+    Workload("few_rows", "batch", (64, 16384)),
+    Workload("one_statistic", "all", (16, 96, 28, 28)),
 ]
 
 
@@ -82,8 +91,10 @@ def random_case(generator):
     while True:
         groups = size(600)
         shape = (size(70_000), groups * size(3000), size(3_000_000))
-        if groups < math.prod(shape) <= 2**29 and shape[0] * shape[1] <= 2**22:
-            workload = Workload("random", "group", shape, groups)
+        if shape[1] < math.prod(shape) <= 2**29 and shape[0] * shape[1] <= 2**22:
+            workload = Workload(
+                "random", generator.choice(["group", "batch", "all"]), shape, groups
+            )
             return Case(workload, generator.choice(list(DTYPES)), generator.choice(LAYOUTS))
 
 

@@ -19,6 +19,12 @@ def test_more_samples_channels_or_groups_than_a_grid_dimension(backend, layout, 
     check(norms.group(groups), random(shape, backend.device, layout=layout))
 
 
+@each_layout
+@pytest.mark.parametrize("shape", [(65537, 8), (65537, 2, 3), (8, 65537), (4, 65537, 2)])
+def test_batch_norm_past_a_grid_dimension(backend, layout, shape):
+    check(norms.BATCH, random(shape, backend.device, layout=layout))
+
+
 def free_bytes(device):
     if device == "cuda":
         return torch.cuda.mem_get_info()[0]
@@ -33,10 +39,18 @@ def repeated(period, times, layout):
 
 
 @each_layout
-@pytest.mark.parametrize("power", [31, pytest.param(32, marks=pytest.mark.slow)])
-def test_more_elements_than_32_bits_can_count(device, layout, power):
+@pytest.mark.parametrize(
+    ("norm", "power"),
+    [
+        (norms.BATCH, 31),
+        pytest.param(norms.BATCH, 32, marks=pytest.mark.slow),
+        pytest.param(norms.group(2), 32, marks=pytest.mark.slow),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_more_elements_than_32_bits_can_count(device, layout, norm, power):
     # A periodic tensor has the statistics of its period. It is its own dy, to save memory.
-    norm, period = norms.group(2), random((3, 4, 1001), device, torch.bfloat16)
+    period = random((3, 4, 1001), device, torch.bfloat16)
     times = 2**power // period.numel() + 1000
     if free_bytes(device) < 2.05 * period.nbytes * times:
         pytest.skip(f"needs memory for two tensors of 2^{power} elements")
@@ -83,13 +97,14 @@ def test_the_last_tile_past_2_to_the_32_is_right_on_the_emulator(layout):
 @pytest.mark.emulated
 @each_layout
 @pytest.mark.parametrize("shape", [(1, 2, 2**31 + 77), (3, 6, 2**28 + 1)])
-def test_the_split_path_reaches_the_end_of_2_to_the_32_on_the_emulator(layout, shape):
+@pytest.mark.parametrize("norm", [norms.group(1), norms.across_batch(1)], ids=lambda n: n.name)
+def test_the_split_path_reaches_the_end_of_2_to_the_32_on_the_emulator(layout, shape, norm):
     # Most partial results are missing, so only the place of a NaN can be checked.
     x = untouched(shape, layout)
     x[-1, -1, -1] = float("nan")
     x = leaf(x)
     with emulated_cuda(sampled_blocks=3) as run:
-        y = norms.group(1).call(x, None, None)
+        y = norm.call(x, None, None)
         (dx,) = torch.autograd.grad(y, x, x.detach())
     assert run.launches == 7
     assert y[-1, -1, -2].isnan() and dx[-1, -1, -2].isnan()

@@ -43,8 +43,9 @@ def test_the_result_and_the_gradient_keep_the_layout(backend, norm, layout, shap
 def test_strides_of_single_dimensions_do_not_matter(backend, shape, strides):
     x = torch.empty_strided(shape, strides, device=backend.device).copy_(torch.randn(shape))
     for layout in ("contiguous", "channels_last"):
-        y, _ = check(norms.group(1), x, dy=random(shape, backend.device, layout=layout))
-        assert y.stride() == strides
+        for norm in (norms.group(1), norms.BATCH, *[norms.INSTANCE] * (shape[-1] > 1)):
+            y, _ = check(norm, x, dy=random(shape, backend.device, layout=layout))
+            assert y.stride() == strides
 
 
 @each_norm

@@ -16,6 +16,17 @@ from tests.training import assert_same_loss_curve
 MODULES = [
     ("GroupNorm", (2, 6), {}, (3, 6, 4, 5)),
     ("GroupNorm", (3, 6), {"eps": 0.1, "affine": False}, (3, 6, 7)),
+    ("BatchNorm1d", (6,), {}, (9, 6)),
+    ("BatchNorm1d", (6,), {"momentum": None}, (3, 6, 7)),
+    ("BatchNorm2d", (6,), {"momentum": 0.3, "eps": 0.1}, (3, 6, 4, 5)),
+    ("BatchNorm2d", (6,), {"track_running_stats": False}, (3, 6, 4, 5)),
+    ("BatchNorm3d", (6,), {"affine": False}, (3, 6, 2, 4, 5)),
+    ("SyncBatchNorm", (6,), {}, (3, 6, 4, 5)),
+    ("InstanceNorm1d", (6,), {}, (3, 6, 7)),
+    ("InstanceNorm1d", (6,), {"affine": True, "track_running_stats": True}, (6, 7)),
+    ("InstanceNorm2d", (6,), {"affine": True, "track_running_stats": True}, (3, 6, 4, 5)),
+    ("InstanceNorm2d", (6,), {"momentum": None, "track_running_stats": True}, (3, 6, 4, 5)),
+    ("InstanceNorm3d", (6,), {"affine": True}, (6, 2, 4, 5)),
 ]
 each_module = pytest.mark.parametrize(("name", "arguments", "keywords", "shape"), MODULES)
 
@@ -74,7 +85,11 @@ def test_a_module_takes_out_dtype(name, arguments, keywords, shape):
     assert ours(random(shape).bfloat16(), out_dtype=torch.float32).dtype == torch.float32
 
 
-@pytest.mark.parametrize("path", ["group.GroupNorm"])
+@pytest.mark.parametrize(
+    "path",
+    ["all.AllNorm", "group.GroupNorm", "sync.SyncBatchNorm"]
+    + [f"{kind.lower()}.{kind}Norm{rank}d" for kind in ("Batch", "Instance") for rank in (1, 2, 3)],
+)
 def test_the_class_paths_in_stored_pickles_still_open(path):
     module, name = path.split(".")
     assert pickle.loads(f"cfastnorm.modules.{module}\n{name}\n.".encode()) is getattr(
@@ -89,3 +104,35 @@ def test_a_constructor_refuses_as_stock_does():
 
 def test_a_network_has_stocks_loss_curve(backend):
     assert_same_loss_curve(backend.device)
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords", "shape"),
+    [
+        ("BatchNorm1d", {}, (2, 6, 3, 3)),
+        ("BatchNorm2d", {}, (2, 6, 3)),
+        ("SyncBatchNorm", {}, (6,)),
+        ("InstanceNorm2d", {}, (6, 3)),
+        ("InstanceNorm1d", {"affine": True}, (2, 5, 3)),
+    ],
+)
+def test_a_module_refuses_a_shape_as_stock_does(name, keywords, shape):
+    for module in pair(name, (6,), keywords):
+        with pytest.raises(ValueError):
+            module(random(shape))
+
+
+def test_instance_norm_without_parameters_only_warns_of_other_channels():
+    with pytest.warns(UserWarning, match="does not match num_features"):
+        assert fastnorm.InstanceNorm1d(6)(random((2, 5, 3))).shape == (2, 5, 3)
+
+
+@pytest.mark.skipif(
+    "bias" not in inspect.signature(nn.BatchNorm2d).parameters, reason="needs a newer torch"
+)
+@pytest.mark.parametrize(("name", "arguments"), [("GroupNorm", (2, 6)), ("BatchNorm1d", (6,))])
+def test_the_bias_keyword_of_newer_torch(name, arguments):
+    ours, stock = pair(name, arguments, {"bias": False})
+    x = random((3, 6, 5))
+    assert ours.bias is None
+    assert_close(ours(x), stock.double()(exact(x)))

@@ -17,7 +17,7 @@ from tests.checks import (
     random,
     shape_id,
 )
-from tests.norms import each_norm
+from tests.norms import each_norm, each_training_norm
 
 small_and_large = pytest.mark.parametrize("shape", [(2, 8, 8, 8), (2, 6, 75, 77)], ids=shape_id)
 
@@ -31,13 +31,13 @@ def test_a_large_mean_does_not_cancel_the_variance(backend, norm, layout, shape,
 
 
 @each_layout
-@pytest.mark.parametrize("norm", [norms.group(1)], ids=lambda norm: norm.name)
+@each_training_norm
 def test_long_sums_do_not_drift(backend, norm, layout):
     x = 100 + random((4, 2, 512, 512), backend.device, layout=layout)
     check(norm, x, dy=0.1 + 0.01 * torch.randn_like(x) + 0.01 * (x - 100))
 
 
-@each_norm
+@each_training_norm
 @each_dtype
 @each_layout
 @small_and_large
@@ -66,7 +66,7 @@ def test_a_trend_along_the_positions_is_followed(backend, norm, layout):
     check(norm, lay_out(x.to(backend.device), layout))
 
 
-@each_norm
+@each_training_norm
 @each_layout
 def test_squares_do_not_overflow_float16(backend, norm, layout):
     x = 1000 * random((2, 8, 9, 9), backend.device, torch.float16, layout)
@@ -97,7 +97,8 @@ def test_nan_and_infinity_stay_in_their_statistic(backend, norm, dtype, layout, 
     (expected_dx,) = torch.autograd.grad(expected, reference, exact(dy))
     for result, truth in ((y, expected), (dx, expected_dx)):
         assert torch.equal(result.isnan().cpu(), truth.isnan())
-        assert_close(result.nan_to_num(), truth.nan_to_num())
+        assert torch.equal(result.isinf().cpu(), truth.isinf())
+        assert_close(result.nan_to_num(0, 0, 0), truth.nan_to_num(0, 0, 0))
 
 
 @each_half

@@ -47,9 +47,12 @@ def test_any_shape_and_rank_matches_the_formula(backend, norm, dtype, layout, sh
 
 
 @each_dtype
-@pytest.mark.parametrize("shape", [(3, 8), (300, 10), (2, 4098)], ids=shape_id)
-def test_group_norm_takes_two_dimensions(backend, dtype, shape):
-    check(norms.group(2), random(shape, backend.device, dtype))
+@pytest.mark.parametrize("shape", [(5, 8), (300, 10), (5, 4098), (9001, 64)], ids=shape_id)
+@pytest.mark.parametrize(
+    "norm", [n for n in norms.NORMS if n is not norms.INSTANCE], ids=lambda n: n.name
+)
+def test_two_dimensions(backend, norm, dtype, shape):
+    check(norm, random(shape, backend.device, dtype))
 
 
 @each_layout
@@ -65,8 +68,9 @@ def test_group_norm_takes_two_dimensions(backend, dtype, shape):
         ((1, 70000, 2), 2),
     ],
 )
-def test_groups_that_are_shared_by_threads_or_blocks(backend, layout, shape, groups):
-    check(norms.group(groups), random(shape, backend.device, layout=layout))
+@pytest.mark.parametrize("kind", [norms.group, norms.across_batch])
+def test_groups_that_are_shared_by_threads_or_blocks(backend, layout, shape, groups, kind):
+    check(kind(groups), random(shape, backend.device, layout=layout))
 
 
 @each_norm
@@ -103,9 +107,10 @@ def sizes(most):
 
 
 @given(
-    samples=sizes(20),
+    kind=st.sampled_from([norms.group, norms.across_batch]),
+    samples=sizes(40),
     groups=sizes(12),
-    group_channels=sizes(40),
+    group_channels=st.one_of(st.just(1), sizes(40)),
     positions=st.lists(sizes(70), max_size=2),
     dtype=st.sampled_from(DTYPES),
     float_output=st.booleans(),
@@ -113,7 +118,7 @@ def sizes(most):
     offset=st.sampled_from([0, 0, 0, 1, 4]),
 )
 def test_random_problems(
-    backend, samples, groups, group_channels, positions, dtype, float_output, layout, offset
+    backend, kind, samples, groups, group_channels, positions, dtype, float_output, layout, offset
 ):
     shape = (samples, groups * group_channels, *positions)
     # A handful of values has a gradient that is nearly all cancellation.
@@ -122,4 +127,4 @@ def test_random_problems(
     torch.manual_seed(sum(shape))
     values = random(shape, backend.device, dtype, layout)
     x = values.new_empty(values.numel() + offset).as_strided(shape, values.stride(), offset)
-    check(norms.group(groups), x.copy_(values), out_dtype=torch.float32 if float_output else None)
+    check(kind(groups), x.copy_(values), out_dtype=torch.float32 if float_output else None)

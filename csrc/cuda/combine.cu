@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   merge_teams<Moments<float>>(
       teams, blockIdx.x,
       [&](int64_t s, int64_t i) {
-        return terms.data[s * terms.statistic_stride + i * terms.term_stride];
+        return load_record(terms.data + s * terms.statistic_stride + i * terms.term_stride);
       },
       [&](int64_t s, const Moments<float>& moments) { call.finish(s, moments); });
 }
@@ -112,7 +112,8 @@ __global__ void __launch_bounds__(kBlockThreads)
     totals(const __grid_constant__ ChannelBackward call, const Sums* partials, const Teams teams,
            Sums* merged) {
   merge_teams<Sums>(
-      teams, blockIdx.x, [&](int64_t slot, int64_t i) { return partials[slot * teams.terms + i]; },
+      teams, blockIdx.x,
+      [&](int64_t slot, int64_t i) { return load_record(partials + slot * teams.terms + i); },
       [&](int64_t slot, const Sums& raw) {
         merged[slot] =
             Sums::of(raw.bias, raw.weight, call.statistics[slot / call.problem.group_channels()]);
@@ -128,7 +129,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     sum_columns(
         rows, call.problem.channels, blockIdx.x,
         [&](int64_t i) {
-          const Sums value = sums[i];
+          const Sums value = load_record(sums + i);
           return Pair{value.bias, value.weight};
         },
         [&](int64_t channel, const Pair& sum) {
@@ -138,7 +139,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     merge_teams<Sums>(
         teams, blockIdx.x - parameter_blocks,
         [&](int64_t s, int64_t i) {
-          const Sums value = sums[s * teams.terms + i];
+          const Sums value = load_record(sums + s * teams.terms + i);
           return value.times(call.weight.get(s % call.problem.groups * teams.terms + i, 1.0f));
         },
         [&](int64_t s, const Sums& weighted) {

@@ -64,6 +64,16 @@ struct Patch {
   FASTNORM_DEVICE int64_t offset(int row, int column) const { return start + row * pitch + column; }
 };
 
+// The block calls `body(column, statistic, channel)` once for each column.
+template <class Body>
+FASTNORM_DEVICE void for_columns(const ChannelProblem& problem, const Patch& patch, Body body) {
+#pragma unroll 1
+  for (int column = threadIdx.x; column < patch.columns; column += blockDim.x) {
+    const int64_t channel = (patch.first_column + column) % problem.channels;
+    body(column, patch.set * problem.groups + channel / problem.group_channels(), channel);
+  }
+}
+
 // The rows of a patch that one thread takes, in its N columns.
 struct Lane {
   int column;
@@ -113,24 +123,15 @@ FASTNORM_DEVICE void for_own_rows(const Source& source, const Patch& patch, cons
 }
 
 // Calls `emit(column, lane, partial)` for each of the thread's columns.
-template <int N, class Pass, class Source, class Emit>
-FASTNORM_DEVICE void reduce_patch(const Pass& pass, const Source& source, const Patch& patch,
+template <int N, class Pass, class Source, class CentreOf, class Emit>
+FASTNORM_DEVICE void reduce_patch(const Source& source, const Patch& patch, CentreOf centre_of,
                                   Emit emit) {
   constexpr int kBatch = Source::kBatch;
-  const ChannelProblem& problem = pass.call.problem;
   for_own_columns<N>(patch, [&](const Lane& lane) {
     typename Pass::Accumulator accumulators[N];
     if constexpr (Pass::kBackward) {
-      const int64_t channel = (patch.first_column + lane.column) % problem.channels;
-      const int64_t group_channels = problem.group_channels();
-      int64_t group = channel / group_channels, left = (group + 1) * group_channels - channel;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        accumulators[i].start(pass, patch.set * problem.groups + group);
-        if (--left > 0) continue;
-        left = group_channels;
-        if (++group == problem.groups) group = 0;
-      }
+      for (int i = 0; i < N; ++i) accumulators[i].start(centre_of(lane.column + i));
     }
     for_own_rows<N>(
         source, patch, lane,
@@ -232,10 +233,14 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
   const Swizzled<typename Pass::Partial> partials = {
       shared_memory<typename Pass::Partial>(plan.memory.work)};
-  reduce_patch<kWordLanes>(pass, source, staged, [&](int column, const Lane& lane, auto partial) {
-    const int cell = fold == 1 ? column : column % slots * fold + column / slots;
-    partials[cell * down + lane.first_row] = partial;
-  });
+  const auto centre_of = [&](int column) {
+    return pass.centre(tile.first_statistic + column % slots / tile.group_channels);
+  };
+  reduce_patch<kWordLanes, Pass>(
+      source, staged, centre_of, [&](int column, const Lane& lane, auto partial) {
+        const int cell = fold == 1 ? column : column % slots * fold + column / slots;
+        partials[cell * down + lane.first_row] = partial;
+      });
   __syncthreads();
 
   const Swizzled<typename Pass::Map> maps = {shared_memory<typename Pass::Map>(plan.memory.work)};
@@ -255,11 +260,21 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   const ChannelProblem& problem = pass.call.problem;
   const Patch patch = Patch::of(problem, strips, blockIdx.x);
 
+  // Loaded once for the block: each thread's own loads would be a sector apart.
+  float* centres = shared_memory<float>(blockDim.x * Pass::kLanes * sizeof(Partial));
+  if constexpr (Pass::kBackward) {
+    for_columns(problem, patch, [&](int column, int64_t statistic, int64_t) {
+      centres[column] = pass.centre(statistic);
+    });
+    __syncthreads();
+  }
+
   const Swizzled<Partial> own = {shared_memory<Partial>()};
-  reduce_patch<Pass::kLanes>(pass, pass.source, patch,
-                             [&](int column, const Lane& lane, const Partial& partial) {
-                               own[column * lane.row_step + lane.first_row] = partial;
-                             });
+  reduce_patch<Pass::kLanes, Pass>(
+      pass.source, patch, [&](int column) { return centres[column]; },
+      [&](int column, const Lane& lane, const Partial& partial) {
+        own[column * lane.row_step + lane.first_row] = partial;
+      });
   __syncthreads();
 
   const int cell_slots = static_cast<int>(shape.cell_slots);
@@ -270,7 +285,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
         const int64_t column = patch.first_column + cell * cell_slots;
         const int64_t slot = patch.set * problem.channels + column % problem.channels;
         const int64_t part = patch.chunk * strips.fold + column / problem.channels;
-        partials[slot / cell_slots * shape.parts + part] = partial;
+        store_record(partials + slot / cell_slots * shape.parts + part, partial);
       });
 }
 
@@ -283,12 +298,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   const Patch patch = Patch::of(problem, strips, gridDim.x - 1 - blockIdx.x);
 
   const Swizzled<typename Pass::Map> maps = {shared_memory<typename Pass::Map>()};
-#pragma unroll 1
-  for (int column = threadIdx.x; column < patch.columns; column += blockDim.x) {
-    const int64_t channel = (patch.first_column + column) % problem.channels;
-    maps[column] =
-        pass.map(patch.set * problem.groups + channel / problem.group_channels(), channel);
-  }
+  for_columns(problem, patch, [&](int column, int64_t statistic, int64_t channel) {
+    maps[column] = pass.map(statistic, channel);
+  });
   __syncthreads();
 
   apply_patch(pass, pass.source, patch, patch, [&](int column) { return maps[column]; });

@@ -86,11 +86,15 @@ struct alignas(sizeof(T) * N) Pack {
   // Only the elements from `first` up to `end`: the others belong to another thread.
   FASTNORM_DEVICE void store(T* to, int first, int end) const {
     if (first <= 0 && end >= N) return store(to);
+    constexpr int kPerWord = kPairs ? 2 : 1;
+    const auto owns = [&](int w) { return first <= w * kPerWord && (w + 1) * kPerWord <= end; };
+    auto* const target = reinterpret_cast<float*>(to);
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      const int low = kPairs ? 2 * w : w, high = kPairs ? low + 1 : low;
-      if (first <= low && high < end) {
-        reinterpret_cast<uint32_t*>(to)[w] = words[w];
+    for (int w = 0; w < kWords; w += 2) {
+      if (owns(w) && owns(w + 1)) {
+        Pack<float, 2>{{words[w], words[w + 1]}}.store(target + w);
+      } else if (owns(w) || owns(w + 1)) {
+        target[owns(w) ? w : w + 1] = __uint_as_float(owns(w) ? words[w] : words[w + 1]);
       }
     }
     if constexpr (kPairs) {
@@ -108,6 +112,18 @@ struct alignas(sizeof(T) * N) Pack {
     return chosen;
   }
 };
+
+// A small struct of floats, moved by one instruction even if only some of its fields are used.
+template <class T>
+FASTNORM_DEVICE T load_record(const T* from) {
+  using Words = Pack<float, sizeof(T) / sizeof(float)>;
+  return bit_cast<T>(Words::load(reinterpret_cast<const float*>(from)));
+}
+
+template <class T>
+FASTNORM_DEVICE void store_record(T* to, const T& value) {
+  bit_cast<Pack<float, sizeof(T) / sizeof(float)>>(value).store(reinterpret_cast<float*>(to));
+}
 
 // Starts a copy of a vector to shared memory. It takes no registers, so a tile can be in flight.
 template <int N, class T>

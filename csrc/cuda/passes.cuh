@@ -147,7 +147,7 @@ struct Forward {
   struct Accumulator {
     Partial moments = {};
 
-    FASTNORM_DEVICE void start(const Forward&, int64_t) {}
+    FASTNORM_DEVICE void start(float) {}
 
     // Adds run[first .. end), which is not empty. A thread's first run is taken about its own
     // first element and every later one about the mean so far.
@@ -173,6 +173,7 @@ struct Forward {
 
   FASTNORM_DEVICE Result* result() const { return static_cast<Result*>(call.y); }
   FASTNORM_DEVICE static float apply(const Map& map, const Element& at) { return map(at.x); }
+  FASTNORM_DEVICE float centre(int64_t) const { return 0; }
   FASTNORM_DEVICE bool applies_without_x() const { return false; }
 
   FASTNORM_DEVICE Map map(const Statistic& statistic, int64_t channel) const {
@@ -181,9 +182,9 @@ struct Forward {
 
   // For an apply kernel, once the statistics are in global memory.
   FASTNORM_DEVICE Map map(int64_t statistic, int64_t channel) const {
-    return map(
-        call.frozen ? call.running.statistic(statistic, call.eps) : call.statistics[statistic],
-        channel);
+    return map(call.frozen ? call.running.statistic(statistic, call.eps)
+                           : load_record(call.statistics + statistic),
+               channel);
   }
 
   // An apply kernel is the only launch of a frozen call, so it saves the statistics for backward.
@@ -243,9 +244,7 @@ struct Backward {
     float dy = 0;
     float dy_deviation = 0;
 
-    FASTNORM_DEVICE void start(const Backward& pass, int64_t statistic) {
-      centre = pass.call.statistics[statistic].mean;
-    }
+    FASTNORM_DEVICE void start(float mean) { centre = mean; }
 
     template <int N>
     FASTNORM_DEVICE void add(const Element (&run)[N], int first, int end) {
@@ -266,11 +265,13 @@ struct Backward {
 
   FASTNORM_DEVICE Result* result() const { return static_cast<Result*>(call.dx); }
   FASTNORM_DEVICE static float apply(const Map& map, const Element& at) { return map(at.x, at.dy); }
+  // What an accumulator of this statistic starts with.
+  FASTNORM_DEVICE float centre(int64_t statistic) const { return call.statistics[statistic].mean; }
   FASTNORM_DEVICE bool applies_without_x() const { return call.frozen; }
 
   FASTNORM_DEVICE Map map(int64_t statistic, int64_t channel) const {
-    return gradient_map(call.statistics[statistic], call.weight.get(channel, 1.0f),
-                        feedback ? feedback[statistic] : Feedback{});
+    return gradient_map(load_record(call.statistics + statistic), call.weight.get(channel, 1.0f),
+                        feedback ? load_record(feedback + statistic) : Feedback{});
   }
 
   FASTNORM_DEVICE void begin_apply() const {}
@@ -317,7 +318,7 @@ struct Backward {
         width, tile.slots() / width, [&](int c, int set) { return totals[set * width + c]; },
         [&](int c, const Sums& sums) {
           if (tile_sums) {
-            tile_sums[first + c] = sums;
+            store_record(tile_sums + first + c, sums);
           } else {
             call.finish(first + c, sums);
           }

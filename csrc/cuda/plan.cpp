@@ -22,8 +22,9 @@ constexpr int64_t kSectorBytes = 32;
 // blocks on an H100 multiprocessor, so that some load while others compute.
 constexpr int64_t kGoodTileBytes = 32 * KiB;
 
-// A tile of 64 KiB with its scratch is read once even where only one block is then resident.
-constexpr int64_t kAlwaysOnChipBytes = 80 * KiB;
+// A tile of 64 KiB, widened to whole vectors and with its scratch, is read once even where only one
+// block is then resident.
+constexpr int64_t kAlwaysOnChipBytes = 96 * KiB;
 
 // The driver's share of shared memory for each resident block.
 constexpr int64_t kReservedSharedBytes = 1 * KiB;
@@ -79,7 +80,7 @@ class Planner {
   }
 
   static int threads_for(int64_t vectors) {
-    return std::clamp<int64_t>(next_power_of_two(vectors / 4), kWarp, kBlockThreads);
+    return std::clamp<int64_t>(next_power_of_two(ceil_div(vectors, 4)), kWarp, kBlockThreads);
   }
 
   // Lays out a read-once kernel's shared memory and adopts the grid, if the tile fits and there
@@ -113,16 +114,18 @@ class Planner {
     const auto covering = [&](int64_t bytes, int64_t multiple) {
       return std::min(round_up(ceil_div(bytes, run_bytes), multiple), available);
     };
-    const int64_t sector_unit = std::lcm(unit, kSectorBytes / std::gcd(run_bytes, kSectorBytes));
     const int64_t spread = problem_.statistics() / (2 * device_.multiprocessors);
-    const int64_t roomy = std::min(kGoodTileBytes / tile_bytes, spread);
-    int64_t best = std::max(std::min(roomy / sector_unit * sector_unit, available),
-                            covering(kLineBytes, sector_unit));
-    best = std::min(round_up(ceil_div(available, ceil_div(available, best)), sector_unit), best);
-    if (attempt(best)) return true;
-    // Give up whole sectors, then whole cache lines, to stay on chip.
-    for (int64_t count = round_up(best, unit) - unit; count >= covering(kLineBytes / 2, unit);
-         count -= unit) {
+    const int64_t roomy = std::min({kGoodTileBytes / tile_bytes, spread, available});
+    // Runs that start on a sector are best. Give that up by halves, then whole lines, to stay on
+    // chip.
+    for (int64_t bytes = kSectorBytes; bytes >= x_bytes_; bytes /= 2) {
+      const int64_t step = std::lcm(unit, bytes / std::gcd(run_bytes, bytes));
+      const int64_t most = std::max(roomy / step * step, covering(kLineBytes, step));
+      const int64_t even = round_up(ceil_div(available, ceil_div(available, most)), step);
+      if (attempt(std::max(std::min(even, most), covering(kLineBytes, step)))) return true;
+    }
+    for (int64_t count = round_up(covering(kLineBytes, unit), unit) - unit;
+         count >= covering(kLineBytes / 2, unit); count -= unit) {
       if (attempt(count)) return true;
     }
     return false;
@@ -272,9 +275,14 @@ class Planner {
     return even * lanes_;
   }
 
+  int split_threads() const {
+    const int64_t across = split_strip_width() / lanes_;
+    return threads_for(across * std::max<int64_t>(set_rows(), 4));
+  }
+
   Strips split_strips(int64_t vectors) const {
     const int64_t width = split_strip_width();
-    const int64_t down = ThreadLayout::of(static_cast<int>(width / lanes_), kBlockThreads).down;
+    const int64_t down = ThreadLayout::of(static_cast<int>(width / lanes_), split_threads()).down;
     const int64_t chunks = ceil_div(set_rows(), down * vectors);
     return strips(width, round_up(ceil_div(set_rows(), chunks), down));
   }
@@ -285,13 +293,14 @@ class Planner {
     plan_.partials = {
         backward_ ? 1 : std::gcd<int64_t>(problem_.group_channels(), reduce.strip_width),
         reduce.chunks * reduce.fold};
-    plan_.reduce_grid = {blocks(reduce), kBlockThreads,
-                         static_cast<int>(kBlockThreads * lanes_ * partial_bytes_)};
+    plan_.reduce_grid = {blocks(reduce), split_threads(),
+                         static_cast<int>(split_threads() * lanes_ * partial_bytes_ +
+                                          reduce.strip_width * sizeof(float))};
 
     const Strips apply =
         split_strips(streaming_vectors(kInterleavedApplyVectors, kInterleavedApplyVectors));
     plan_.interleaved.apply = apply;
-    plan_.apply_grid = {blocks(apply), kBlockThreads,
+    plan_.apply_grid = {blocks(apply), split_threads(),
                         static_cast<int>(round_up(apply.strip_width, 8) * kMapBytes)};
   }
 

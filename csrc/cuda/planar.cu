@@ -94,7 +94,7 @@ FASTNORM_DEVICE typename Pass::Partial reduce_part(const Pass& pass, const Sourc
         static_cast<int>(lesser<int64_t>(teams.part_rows, teams.rows - row)),
         static_cast<int>(lesser<int64_t>(teams.part_length, teams.length - position))};
     const bool mostly_whole = mostly_whole_vectors<kLanes>(teams.length);
-    accumulator.start(pass, statistic);
+    accumulator.start(pass.centre(statistic));
     stream<Pass>(source, runs, teams.window, threadIdx.x & (teams.team - 1), teams.team,
                  [&](const Place& place, const Vector<Pass, kLanes>& vector) {
                    Element run[kLanes];
@@ -216,8 +216,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   const auto partial =
       reduce_part(pass, pass.source, teams, cell * teams.length, cells * teams.length, part,
                   Pass::kBackward ? cell / problem.group_channels() : cell, active);
-  if (active && (threadIdx.x & (teams.team - 1)) == 0)
-    partials[cell * teams.parts + part] = partial;
+  if (active && (threadIdx.x & (teams.team - 1)) == 0) {
+    store_record(partials + cell * teams.parts + part, partial);
+  }
 }
 
 template <class Pass>

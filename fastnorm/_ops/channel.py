@@ -97,16 +97,16 @@ def differentiated_again() -> bool:
 
 
 def plain_gradients(
-    ctx: Any, dy: Tensor, all_reduce: _reference.AllReduce | None = None
+    ctx: Any, dy: Tensor, gather: _reference.Gather | None = None
 ) -> tuple[Tensor | None, ...]:
     x, weight, statistics = ctx.saved_tensors
     groups, across_batch, frozen = ctx.options
     if frozen:
         centred = _reference.centre_on(x, statistics[0, :, 0], statistics[0, :, 3])
     else:
-        centred = _reference.centre(x, groups, across_batch, all_reduce)
+        centred = _reference.centre(x, groups, across_batch, gather)
     gradients = _reference.channel_norm_backward(
-        dy, centred, weight, ctx.eps, across_batch, frozen, all_reduce
+        dy, centred, weight, ctx.eps, across_batch, frozen, gather
     )
     dtypes = (x.dtype if ctx.needs_input_grad[0] else None, *wanted_dtypes(ctx))
     return tuple(g.to(dtype) if dtype else None for g, dtype in zip(gradients, dtypes, strict=True))
@@ -169,14 +169,14 @@ def plain(
     weight: Tensor | None,
     bias: Tensor | None,
     norm: ChannelNorm,
-    all_reduce: _reference.AllReduce | None = None,
+    gather: _reference.Gather | None = None,
 ) -> Tensor:
     running = norm.running
     if running and running.frozen:
         centred = _reference.centre_on(x, running.mean, running.variance)
     else:
-        centred = _reference.centre(x, norm.groups, norm.across_batch, all_reduce)
-        if running and (all_reduce or x.numel() > 0):
+        centred = _reference.centre(x, norm.groups, norm.across_batch, gather)
+        if running and (gather or x.numel() > 0):
             _update(running, centred.mean.flatten(1), centred.variance.flatten(1), centred.values)
     return _reference.channel_norm(centred, weight, bias, norm.eps)
 

@@ -14,7 +14,7 @@ namespace {
 constexpr int kSectorBytes = 32;
 
 struct Touch {
-  uintptr_t sector;
+  uintptr_t address;
   Buffer* buffer;
 };
 
@@ -24,47 +24,40 @@ struct Instruction {
   std::vector<Touch> lanes[kWarp];
 };
 
-struct WarpAccess {
-  uintptr_t sectors[kWarp];
-  int count;
-
-  bool has(uintptr_t sector) const {
-    return std::find(sectors, sectors + count, sector) != sectors + count;
-  }
-};
-
 std::unordered_map<const void*, Instruction> instructions;
 std::vector<Instruction*> pending;
 
 void count(Instruction& instruction) {
-  static std::vector<WarpAccess> accesses;
-  size_t most = 0;
-  for (const auto& lane : instruction.lanes) most = std::max(most, lane.size());
-  accesses.resize(most);
-  for (WarpAccess& access : accesses) access.count = 0;
+  auto& lanes = instruction.lanes;
+  size_t left = 0, most = 0, next[kWarp] = {};
+  for (const auto& lane : lanes) {
+    left += lane.size();
+    most = std::max(most, lane.size());
+  }
+  const bool in_step = std::all_of(
+      lanes, lanes + kWarp, [&](const auto& lane) { return lane.empty() || lane.size() == most; });
 
-  // A lane with fewer accesses sat some out. It is placed after the others, and may skip as many
-  // turns as it missed to join the lanes that share its sector.
-  for (const bool complete : {true, false}) {
-    for (const auto& lane : instruction.lanes) {
-      if ((lane.size() == most) != complete) continue;
-      size_t turn = 0, missed = most - lane.size();
-      for (const Touch& touch : lane) {
-        size_t skip = 0;
-        while (skip <= missed && !accesses[turn + skip].has(touch.sector)) ++skip;
-        if (skip <= missed) {
-          turn += skip;
-          missed -= skip;
-        } else {
-          accesses[turn].sectors[accesses[turn].count++] = touch.sector;
-          (instruction.write ? touch.buffer->bytes_written : touch.buffer->bytes_read) +=
-              kSectorBytes * machine.traffic_scale;
-        }
-        ++turn;
-      }
+  while (left > 0) {
+    // If some lanes sat turns out, nothing says which. A lane is then taken to sit this one out if
+    // it is already past where another lane goes next.
+    uintptr_t horizon = UINTPTR_MAX;
+    for (int i = 0; i < kWarp && !in_step; ++i) {
+      if (next[i] + 1 >= lanes[i].size()) continue;
+      const uintptr_t after = lanes[i][next[i] + 1].address;
+      if (after > lanes[i][next[i]].address) horizon = std::min(horizon, after);
+    }
+    uintptr_t sectors[kWarp], *end = sectors;
+    for (int i = 0; i < kWarp; ++i) {
+      if (next[i] == lanes[i].size() || lanes[i][next[i]].address >= horizon) continue;
+      const Touch& touch = lanes[i][next[i]++];
+      --left;
+      if (std::find(sectors, end, touch.address / kSectorBytes) != end) continue;
+      *end++ = touch.address / kSectorBytes;
+      (instruction.write ? touch.buffer->bytes_written : touch.buffer->bytes_read) +=
+          kSectorBytes * machine.traffic_scale;
     }
   }
-  for (auto& lane : instruction.lanes) lane.clear();
+  for (auto& lane : lanes) lane.clear();
   instruction.pending = false;
 }
 
@@ -76,7 +69,7 @@ void record_access(const void* address_of_instruction, Buffer& buffer, int lane,
   if (!instruction.pending) pending.push_back(&instruction);
   instruction.pending = true;
   instruction.write = write;
-  instruction.lanes[lane].push_back({address / kSectorBytes, &buffer});
+  instruction.lanes[lane].push_back({address, &buffer});
 }
 
 void count_warp_accesses() {

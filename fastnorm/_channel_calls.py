@@ -1,0 +1,161 @@
+"""The norms over channels, from unchecked arguments. Each refuses what its stock namesake does,
+before anything is written."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastnorm import _arguments
+from fastnorm._arguments import OutDtype
+from fastnorm._ops.channel import ChannelNorm, Running, channel_norm
+from fastnorm._ops.synchronized import synchronized_norm
+
+
+class Tracking(NamedTuple):
+    """The running statistics of a call, as they were given."""
+
+    mean: Tensor | None
+    variance: Tensor | None
+    training: bool  # the input's own statistics are used
+    momentum: float | None  # None, with a counter, is the cumulative average
+    counter: Tensor | None = None
+
+
+def _channels(input: Tensor, error: type[Exception] = RuntimeError) -> int:
+    _arguments.check_input(input)
+    if input.dim() < 2:
+        raise error(f"input has shape {list(input.shape)}, expected at least 2 dimensions")
+    return input.shape[1]
+
+
+def _check_affine(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, autocast: bool = False
+) -> None:
+    _arguments.check_pair(input, input.shape[1:2], autocast, "weight", weight, "bias", bias)
+
+
+def _running(input: Tensor, groups: int, tracking: Tracking) -> Running | None:
+    mean, variance, training, momentum, counter = tracking
+    if mean is None or variance is None:
+        missing = "running_mean" if mean is None else "running_var"
+        if not training:
+            raise RuntimeError(f"{missing} is None, expected a tensor in evaluation mode")
+        if mean is not variance:
+            raise ValueError(f"{missing} is None, expected both running statistics or neither")
+        return None
+    _arguments.check_pair(input, (groups,), False, "running_mean", mean, "running_var", variance)
+    if (mean.requires_grad or variance.requires_grad) and torch.is_grad_enabled():
+        raise RuntimeError("running_mean and running_var are not differentiable; detach them")
+    if momentum is None:
+        return Running(mean, variance, False, 0.0, counter)
+    return Running(mean, variance, not training, momentum)
+
+
+def _normalize(
+    input: Tensor,
+    groups: int,
+    across_batch: bool,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    tracking: Tracking,
+    out_dtype: OutDtype,
+    peers: Any = None,
+) -> Tensor:
+    _check_affine(input, weight, bias)
+    running = _running(input, groups, tracking)
+    dtype = _arguments.output_dtype(out_dtype, input, input.dtype)
+    norm = ChannelNorm(groups, across_batch or not tracking.training, eps, dtype, running)
+    if groups == 0:
+        y = input.to(dtype, copy=True)
+    elif peers is None:
+        y = channel_norm(input, weight, bias, norm)
+    else:
+        y = synchronized_norm(input, weight, bias, norm, peers)
+    if tracking.counter is not None:
+        tracking.counter.add_(1)
+    return y
+
+
+def _refuse_single_values(input: Tensor, statistics: int, what: str) -> None:
+    if statistics > 0 and input.numel() == statistics:
+        raise ValueError(
+            f"Expected more than 1 {what} when training, got input size {list(input.shape)}"
+        )
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    out_dtype: OutDtype,
+) -> Tensor:
+    groups = _arguments.as_groups(num_groups, _channels(input))
+    _refuse_single_values(input, groups, "value per channel")
+    if input.numel() == 0 and any(size == 0 for size in input.shape[1:]):
+        raise RuntimeError(
+            f"input has shape {list(input.shape)}, expected only the batch to be empty"
+        )
+    autocast = _arguments.autocasts_to_float32(input)
+    _check_affine(input, weight, bias, autocast)
+    dtype = _arguments.output_dtype(out_dtype, input, torch.float32 if autocast else input.dtype)
+    norm = ChannelNorm(groups, False, _arguments.as_float(eps, "eps"), dtype)
+    return channel_norm(input, weight, bias, norm)
+
+
+def batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    tracking: Tracking,
+    out_dtype: OutDtype,
+    peers: Any = None,
+) -> Tensor:
+    """`peers` is a process group that shares the batch."""
+    channels = _channels(input, RuntimeError if tracking.mean is not None else IndexError)
+    eps = _arguments.as_float(eps, "eps")
+    if eps < 0 or (eps == 0 and tracking.training):
+        raise ValueError(f"eps is {eps}, expected a positive value, or zero in evaluation mode")
+    if tracking.training and peers is None:
+        _refuse_single_values(input, channels, "value per channel")
+    return _normalize(input, channels, True, weight, bias, eps, tracking, out_dtype, peers)
+
+
+def instance_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    tracking: Tracking,
+    out_dtype: OutDtype,
+) -> Tensor:
+    channels = _channels(input, ValueError)
+    if tracking.training:
+        _refuse_single_values(input, input.shape[0] * channels, "spatial element")
+    eps = _arguments.as_float(eps, "eps")
+    return _normalize(input, channels, False, weight, bias, eps, tracking, out_dtype)
+
+
+def all_norm(
+    input: Tensor,
+    num_groups: int,
+    across_batch: bool,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    tracking: Tracking,
+    out_dtype: OutDtype,
+) -> Tensor:
+    channels = _channels(input)
+    groups = _arguments.as_groups(num_groups, channels)
+    if not across_batch and tracking.mean is None and tracking.variance is None:
+        tracking = Tracking(None, None, True, 0.0)  # like GroupNorm, it has no evaluation mode
+    if tracking.training:
+        sets = 1 if across_batch else input.shape[0]
+        _refuse_single_values(input, sets * groups, "value per group")
+    eps = _arguments.as_float(eps, "eps")
+    return _normalize(input, groups, across_batch, weight, bias, eps, tracking, out_dtype)

@@ -1,0 +1,37 @@
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastnorm import _channel_calls
+from fastnorm._arguments import OutDtype
+from fastnorm._channel_calls import Tracking
+
+
+def tracking_of(module: Any) -> Tracking:
+    """What a module with BatchNorm's attributes does with its running statistics in this call."""
+    mean, variance = module.running_mean, module.running_var
+    if not module.training:
+        return Tracking(mean, variance, mean is None and variance is None, 0.0)
+    if not module.track_running_stats:
+        return Tracking(None, None, True, 0.0)
+    return Tracking(mean, variance, True, module.momentum, module.num_batches_tracked)
+
+
+class _BatchNorm(nn.modules.batchnorm._BatchNorm):
+    def forward(self, input: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
+        self._check_input_dim(input)
+        return _channel_calls.batch_norm(
+            input, self.weight, self.bias, self.eps, tracking_of(self), out_dtype
+        )
+
+
+class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` on fastnorm's kernels."""
+
+
+class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` on fastnorm's kernels."""
+
+
+class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` on fastnorm's kernels."""

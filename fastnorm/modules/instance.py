@@ -1,0 +1,45 @@
+import warnings
+
+from torch import Tensor, nn
+
+from fastnorm import functional
+from fastnorm._arguments import OutDtype
+
+
+class _InstanceNorm(nn.modules.instancenorm._InstanceNorm):
+    def forward(self, input: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
+        self._check_input_dim(input)
+        unbatched = input.dim() == self._get_no_batch_dim()
+        batch = input.unsqueeze(0) if unbatched else input
+        if batch.shape[1] != self.num_features:
+            problem = (
+                f"input of shape {list(input.shape)} has {batch.shape[1]} channels, which does not "
+                f"match num_features={self.num_features}"
+            )
+            if self.affine:
+                raise ValueError(problem)
+            warnings.warn(f"{problem}; without affine parameters it is not used", stacklevel=2)
+        y = functional.instance_norm(
+            batch,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            self.training or not self.track_running_stats,
+            0.0 if self.momentum is None else self.momentum,
+            self.eps,
+            out_dtype=out_dtype,
+        )
+        return y.squeeze(0) if unbatched else y
+
+
+class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d` on fastnorm's kernels. It keeps a channels-last layout."""
+
+
+class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d` on fastnorm's kernels. It keeps a channels-last layout."""
+
+
+class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d` on fastnorm's kernels. It keeps a channels-last layout."""
