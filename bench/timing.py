@@ -15,7 +15,7 @@ Key = TypeVar("Key", bound=Hashable)
 Step = Callable[[], object]
 
 # Short calls are repeated for this long, so that a round is more than the clock's noise.
-ROUND_SECONDS = 0.003
+ROUND_SECONDS = 0.01
 
 
 def keep_freed_memory() -> bool:
@@ -26,11 +26,16 @@ def keep_freed_memory() -> bool:
 
 
 def cpu_seconds(step: Step, repeats: int) -> float:
+    """The best single call. glibc moves a large result among several addresses whenever small
+    objects are allocated beside it, as autograd does; a mean would charge the contestants for that
+    cold memory, and not the floor."""
     step()  # the previous contestant has left other data in the caches
-    start = time.perf_counter()
+    best = math.inf
     for _ in range(repeats):
+        start = time.perf_counter()
         step()
-    return (time.perf_counter() - start) / repeats
+        best = min(best, time.perf_counter() - start)
+    return best
 
 
 def cuda_seconds(step: Step, repeats: int) -> float:

@@ -59,7 +59,7 @@ def check_parameter(parameter: Tensor, name: str, input: Tensor, shape: tuple[in
             f"{name} has shape {list(parameter.shape)}, expected {list(shape)} for an input of "
             f"shape {list(input.shape)}"
         )
-    if parameter.device != input.device:
+    if not (parameter.is_cpu and input.is_cpu) and parameter.device != input.device:
         raise RuntimeError(
             f"{name} is on device {parameter.device}, expected the input's, {input.device}"
         )

@@ -32,7 +32,7 @@ def _channels(input: Tensor, error: type[Exception] = RuntimeError) -> int:
 def _check_affine(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, autocast: bool = False
 ) -> None:
-    _arguments.check_pair(input, input.shape[1:2], autocast, "weight", weight, "bias", bias)
+    _arguments.check_pair(input, (input.shape[1],), autocast, "weight", weight, "bias", bias)
 
 
 def _running(input: Tensor, groups: int, tracking: Tracking) -> Running | None:

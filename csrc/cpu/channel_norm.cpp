@@ -50,7 +50,8 @@ class Forward {
       : call_(call),
         problem_(call.problem),
         runtime_(runtime),
-        schedule_(problem_, Direction::forward, runtime.threads()),
+        schedule_(problem_, Direction::forward, !call.frozen && !call.gathered_moments,
+                  runtime.threads()),
         parameters_(2, problem_.channels) {
     read_parameter(call.weight, problem_.channels, 1.0f, weight_);
     read_parameter(call.bias, problem_.channels, 0.0f, bias_);
@@ -149,7 +150,7 @@ class Backward {
       : call_(call),
         problem_(call.problem),
         runtime_(runtime),
-        schedule_(problem_, Direction::backward, runtime.threads()),
+        schedule_(problem_, Direction::backward, call.needs_sums(), runtime.threads()),
         parameters_(3, problem_.channels),
         feedback_(problem_.statistics()),
         totals_(schedule_.workers()) {

@@ -19,6 +19,7 @@ struct Box {
   // result's lines, and applying prefetches the next box, which is `ahead` elements on. Otherwise
   // it is 0.
   int64_t ahead;
+  bool far;       // the tensors are well beyond L2, so that prefetching repays its instructions
   bool streamed;  // the result is too large for the caches, and is stored past them
 
   bool empty() const { return slots.count == 0 || rows.count == 0 || positions.count == 0; }

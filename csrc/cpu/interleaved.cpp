@@ -101,6 +101,8 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
     }
     for_blocks(box, [&](const Matrix block) {
       const int64_t ahead = box.ahead ? box.ahead : lookahead(block);
+      const bool prefetches = box.ahead || box.far;
+      const bool cold_result = box.far && !box.ahead && !box.streamed;
       const bool streamed = box.streamed && elements_to_next_line(step.result + block.start) == 0 &&
                             block.pitch * sizeof(*step.result) % kLineBytes == 0;
       for_bands(block, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
@@ -109,7 +111,8 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
         const auto walk = [&](auto how) FASTNORM_LAMBDA {
 #pragma GCC unroll 8
           for (int row = 0; row < decltype(rows)::value; ++row) {
-            step.prefetch(offset + row * block.pitch + ahead);
+            if (prefetches) step.prefetch(offset + row * block.pitch + ahead);
+            if (cold_result) prefetch(step.result, offset + row * block.pitch + ahead);
             step(map, offset + row * block.pitch, how);
           }
         };

@@ -78,12 +78,17 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
     const X* const x = x_;
     const Y* const dy = dy_;
     const X* const dx = this->template result_to_prefetch<X>(box);
+    const bool from_memory = box.far && !box.ahead;
     const int64_t positions = problem_.positions;
     Runs runs = plane(box, box.slots.first);
     const auto terms_of = [&](int64_t slot) FASTNORM_LAMBDA {
       return [=, centre = splat(centres[slot])](int64_t i, auto lanes, Vec& first, Vec& second)
                  FASTNORM_LAMBDA {
                    if (dx) prefetch(dx, i);
+                   if (from_memory) {
+                     prefetch(x, i + kLookahead<X>);
+                     prefetch(dy, i + kLookahead<X>);
+                   }
                    const Vec gradient = load(dy + i, lanes);
                    first += gradient;
                    second += gradient * (load(x + i, lanes) - centre);
@@ -121,13 +126,14 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
     const Runs runs = plane(box, box.slots.first);
     const int64_t positions = problem_.positions, slots = box.slots.count;
     const int64_t ahead = box.ahead ? box.ahead : kLookahead<X>;
+    const bool prefetches = box.ahead || box.streamed;
     const bool aligns = runs.length >= kLongRun, streamed = box.streamed;
     for (int64_t row = 0; row < runs.rows; ++row) {
       int64_t start = runs.start + row * runs.pitch;
       for (int64_t slot = 0; slot < slots; ++slot, start += positions) {
         const auto map = Step::map(maps, [&](const float* array) { return splat(array[slot]); });
         const auto visit = [&](int64_t i, auto lanes) FASTNORM_LAMBDA {
-          step.prefetch(i + ahead);
+          if (prefetches) step.prefetch(i + ahead);
           step(map, i, lanes);
         };
         int64_t i = start;
@@ -154,6 +160,7 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
   Moments<double> moments_of(const Runs& runs, const Box& box) const {
     const X* const x = x_;
     const Y* const y = this->template result_to_prefetch<Y>(box);
+    const bool from_memory = box.far && !box.ahead;
     Moments<double> total = {};
     total.centre = first_guess(x + runs.start, runs.length);
     double recentre_at = 0;
@@ -164,6 +171,7 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
         const Vec centre = splat(static_cast<float>(total.centre));
         pair = sum_block(block, [&](int64_t i, auto lanes, Vec& sum, Vec& squares) FASTNORM_LAMBDA {
           if (y) prefetch(y, i);
+          if (from_memory) prefetch(x, i + kLookahead<X>);
           const Vec deviation = only(load(x + i, lanes) - centre, lanes);
           sum += deviation;
           squares += deviation * deviation;

@@ -36,7 +36,7 @@ int64_t strip_statistics(const ChannelProblem& problem, int64_t statistic_bytes,
 
 }  // namespace
 
-Schedule::Schedule(const ChannelProblem& problem, Direction direction, int threads)
+Schedule::Schedule(const ChannelProblem& problem, Direction direction, bool reduces, int threads)
     : problem_(problem), workers_(workers_for(problem.elements(), threads)) {
   const bool planar = problem.layout == Layout::planar;
   const int64_t read_bytes =
@@ -44,11 +44,13 @@ Schedule::Schedule(const ChannelProblem& problem, Direction direction, int threa
   const int64_t statistic_bytes = problem.statistic_elements() * read_bytes;
   const int64_t run = problem.group_channels() * (planar ? problem.positions : 1);
   const int64_t touched_bytes = problem.elements() * (read_bytes + size_of(problem.input));
-  const bool near_l2 = planar && touched_bytes / workers_ <= kNearL2Bytes;
+  far_ = touched_bytes / workers_ > kNearL2Bytes;
   streamed_ = worth_streaming(touched_bytes);
   span_ = planar ? problem.statistics() : problem.groups;
 
-  if (planar) {
+  if (!reduces) {
+    tile_statistics_ = span_;
+  } else if (planar) {
     const int64_t least = problem.across_batch ? ceil_div(kLeastRunBytes, run * read_bytes) : 1;
     tile_statistics_ = std::max(kTileBytes / statistic_bytes, least);
     tile_statistics_ = std::clamp<int64_t>(span_ / (4 * workers_), 1, tile_statistics_);
@@ -64,7 +66,8 @@ Schedule::Schedule(const ChannelProblem& problem, Direction direction, int threa
       cut_ = balanced(tile_statistics_ * problem.group_channels(), parts_) ? Cut::slots
                                                                            : Cut::positions;
     }
-  } else if (tile_statistics_ * statistic_bytes <= (near_l2 ? kTileBytes : kPrefetchedTileBytes)) {
+  } else if (reduces && tile_statistics_ * statistic_bytes <=
+                            (far_ || !planar ? kPrefetchedTileBytes : kTileBytes)) {
     const bool whole_sets = !planar && tiles_per_span_ == 1;
     ahead_ = whole_sets ? problem.channels * problem.slot_elements() : tile_statistics_ * run;
   }
@@ -83,6 +86,7 @@ Box Schedule::box(int64_t task) const {
              {0, planar ? problem_.set_samples() : problem_.slot_elements()},
              {0, problem_.positions},
              ahead_,
+             far_,
              streamed_};
   if (parts_ == 1) return box;
   constexpr int64_t kLineElements = 32;

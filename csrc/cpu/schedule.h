@@ -11,7 +11,8 @@ namespace fastnorm::cpu {
 
 class Schedule {
  public:
-  Schedule(const ChannelProblem& problem, Direction direction, int threads);
+  // A call that does not reduce is one flat pass, and is divided in memory order.
+  Schedule(const ChannelProblem& problem, Direction direction, bool reduces, int threads);
 
   int64_t workers() const { return workers_; }
   int64_t parts() const { return parts_; }
@@ -38,6 +39,7 @@ class Schedule {
   int64_t parts_ = 1;
   Cut cut_ = Cut::rows;
   int64_t ahead_ = 0;
+  bool far_;
   bool streamed_;
 };
 

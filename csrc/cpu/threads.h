@@ -49,7 +49,7 @@ inline bool worth_streaming(int64_t bytes) {
     constexpr int64_t kUsual = 32 << 20;
     return reported > 0 ? std::min(reported, kUsual) : kUsual;
   }();
-  return bytes > cache_bytes * 3 / 4;
+  return bytes > cache_bytes * 5 / 4;
 }
 
 }  // namespace fastnorm::cpu

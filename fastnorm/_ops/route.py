@@ -26,7 +26,9 @@ def transformed() -> bool:
 
 
 def route(x: Tensor) -> str:
-    if x.dtype is torch.float64 or transformed() or not _native.has_kernels(x.device):
+    if x.dtype is torch.float64 or transformed():
+        return REFERENCE
+    if not (x.is_cpu and _native.cpu_problem is None) and not _native.has_kernels(x.device):
         return REFERENCE
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
         return TRACED
