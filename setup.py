@@ -40,7 +40,7 @@ if shutil.which("ninja") is None:  # a virtual environment that is not activated
 
 from torch.utils import cpp_extension  # noqa: E402
 
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
 CPU_LEVELS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":

@@ -112,7 +112,7 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
 #pragma GCC unroll 8
           for (int row = 0; row < decltype(rows)::value; ++row) {
             if (prefetches) step.prefetch(offset + row * block.pitch + ahead);
-            if (cold_result) prefetch(step.result, offset + row * block.pitch + ahead);
+            if (cold_result) prefetch_to_write(step.result, offset + row * block.pitch + ahead);
             step(map, offset + row * block.pitch, how);
           }
         };
@@ -179,7 +179,7 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
 #pragma GCC unroll 8
         for (int row = 0; row < decltype(rows)::value; ++row, offset += part.pitch) {
           prefetch(x, offset + ahead);
-          if (y) prefetch(y, offset);
+          if (y) prefetch_to_write(y, offset);
           const Vec deviation = load(x + offset, lanes) - centre;
           sum = row ? sum + deviation : deviation;
           square += deviation * deviation;
@@ -240,7 +240,7 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
       for (int row = 0; row < decltype(rows)::value; ++row, offset += block.pitch) {
         prefetch(x, offset + ahead);
         prefetch(dy, offset + ahead);
-        if (dx) prefetch(dx, offset);
+        if (dx) prefetch_to_write(dx, offset);
         const Vec gradient = load(dy + offset, lanes);
         first = row ? first + gradient : gradient;
         second += gradient * (load(x + offset, lanes) - centre);

@@ -84,7 +84,7 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
     const auto terms_of = [&](int64_t slot) FASTNORM_LAMBDA {
       return [=, centre = splat(centres[slot])](int64_t i, auto lanes, Vec& first, Vec& second)
                  FASTNORM_LAMBDA {
-                   if (dx) prefetch(dx, i);
+                   if (dx) prefetch_to_write(dx, i);
                    if (from_memory) {
                      prefetch(x, i + kLookahead<X>);
                      prefetch(dy, i + kLookahead<X>);
@@ -170,7 +170,7 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
       for (bool may_retry = total.count == 0;; may_retry = false) {
         const Vec centre = splat(static_cast<float>(total.centre));
         pair = sum_block(block, [&](int64_t i, auto lanes, Vec& sum, Vec& squares) FASTNORM_LAMBDA {
-          if (y) prefetch(y, i);
+          if (y) prefetch_to_write(y, i);
           if (from_memory) prefetch(x, i + kLookahead<X>);
           const Vec deviation = only(load(x + i, lanes) - centre, lanes);
           sum += deviation;

@@ -55,12 +55,17 @@ FASTNORM_INLINE void for_vectors_two_ways(int64_t count, Body body) {
 }
 
 // Fetches the vector at `index` into the cache. It need not exist.
-template <class T>
+template <bool kWrite = false, class T>
 FASTNORM_INLINE void prefetch(const T* base, int64_t index) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + index * sizeof(T);
   for (size_t offset = 0; offset < kLanes * sizeof(T); offset += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
+    __builtin_prefetch(reinterpret_cast<const void*>(address + offset), kWrite);
   }
+}
+
+template <class T>
+FASTNORM_INLINE void prefetch_to_write(const T* base, int64_t index) {
+  prefetch<true>(base, index);
 }
 
 template <class T>
