@@ -15,11 +15,14 @@ BUFFERS = ("mean", "variance")
 
 
 def shapes_of(workload: Workload) -> dict[str, tuple[int, ...]]:
-    shape = workload.shape
-    vectors = {"weight": (shape[1],), "bias": (shape[1],)}
-    if NORMS[workload.norm].running_statistics:
-        vectors |= dict.fromkeys(BUFFERS, (shape[1],))
-    return {"x": shape, **vectors, **fusion.extra_shapes(workload.fusion, shape)}
+    shape, norm = workload.shape, NORMS[workload.norm]
+    names = ["weight", *["bias"] * norm.bias, *BUFFERS * norm.running_statistics]
+    vectors = dict.fromkeys(names, (shape[1 if norm.over_channels else -1],))
+    return {
+        "x": shape,
+        **vectors,
+        **fusion.extra_shapes(workload.fusion, shape, norm.over_channels),
+    }
 
 
 def dtype_of(case: Case, name: str) -> torch.dtype:

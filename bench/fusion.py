@@ -17,16 +17,20 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "hardswish": F.hardswish,
 }
 KINKS = {"relu": (0.0,), "relu6": (0.0, 6.0), "leaky_relu": (0.0,), "hardswish": (-3.0, 3.0)}
-STEPS = ("pre_bias", "modulation", "post_add", *ACTIVATIONS)
+STEPS = ("add", "pre_bias", "modulation", "post_add", *ACTIVATIONS)
 
 
 def activation_of(fusion: tuple[str, ...]) -> str | None:
     return next((step for step in fusion if step in ACTIVATIONS), None)
 
 
-def extra_shapes(fusion: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    per_sample = (*shape[:2], *(1 for _ in shape[2:]))
+def extra_shapes(
+    fusion: tuple[str, ...], shape: tuple[int, ...], over_channels: bool
+) -> dict[str, tuple[int, ...]]:
+    ones = (1,) * (len(shape) - 2)
+    per_sample = (*shape[:2], *ones) if over_channels else (shape[0], *ones, shape[-1])
     shapes = {
+        "add": {"residual": shape},
         "pre_bias": {"pre_bias": per_sample},
         "modulation": {"scale": per_sample, "shift": per_sample},
         "post_add": {"post_add": shape},
@@ -35,7 +39,10 @@ def extra_shapes(fusion: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, t
 
 
 def separately(norm: Callable[[Tensors], Tensor], t: Tensors, activation: str | None) -> Tensor:
-    y = norm({**t, "x": t["x"] + t["pre_bias"]} if "pre_bias" in t else t)
+    for addend in ("residual", "pre_bias"):
+        if addend in t:
+            t = {**t, "x": t["x"] + t[addend]}
+    y = norm(t)
     if "scale" in t:
         y = y * (1 + t["scale"]) + t["shift"]
     if "post_add" in t:

@@ -20,6 +20,7 @@ Call = Callable[..., Any]
 class Norm:
     call: Call
     over_channels: bool = True
+    bias: bool = True
     float32_parameters: bool = False  # stock's fastest path, for batch and instance norm
     running_statistics: bool = False
     rows: str | None = None  # a norm with no workloads of its own runs this one's, on request
@@ -58,10 +59,27 @@ def _all(library: Any, t: Tensors, groups: int) -> Any:
     return torch.addcmul(t["bias"].view(per_channel), x.float() - mean, scale).to(x.dtype)
 
 
+def _layer(library: Any, t: Tensors, groups: int) -> Any:
+    return library.layer_norm(t["x"], t["weight"].shape, t["weight"], t["bias"])
+
+
+def _rms(library: Any, t: Tensors, groups: int) -> Any:
+    return library.rms_norm(t["x"], t["weight"].shape, t["weight"], 1e-5)
+
+
+def _layer_2d(library: Any, t: Tensors, groups: int) -> Any:
+    if library is functional:
+        return functional.layer_norm_2d(t["x"], t["weight"], t["bias"])
+    return _layer(library, {**t, "x": t["x"].movedim(1, -1)}, groups).movedim(-1, 1)
+
+
 NORMS = {
     "group": Norm(_group),
     "batch": Norm(_batch, float32_parameters=True, running_statistics=True),
     "batch_eval": Norm(_batch_eval, float32_parameters=True, running_statistics=True, rows="batch"),
     "instance": Norm(_instance, float32_parameters=True),
     "all": Norm(_all, float32_parameters=True, rows="batch"),
+    "layer": Norm(_layer, over_channels=False),
+    "rms": Norm(_rms, over_channels=False, bias=False),
+    "layer2d": Norm(_layer_2d),
 }

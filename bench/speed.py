@@ -44,6 +44,8 @@ def _results(cases: list[Case], device: torch.device, options: Namespace) -> Ite
                     yield result
             del data
         except torch.OutOfMemoryError:
+            if device.type == "cuda":
+                torch.cuda.synchronize()  # allocations also fail after a kernel's fault
             print(f"{workload.name}: skipped, it does not fit in the device's memory")
 
 

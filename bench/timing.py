@@ -15,7 +15,7 @@ Key = TypeVar("Key", bound=Hashable)
 Step = Callable[[], object]
 
 # Short calls are repeated for this long, so that a round is more than the clock's noise.
-ROUND_SECONDS = 0.01
+ROUND_SECONDS = 0.007
 
 
 def keep_freed_memory() -> bool:

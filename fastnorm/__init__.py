@@ -11,6 +11,10 @@ from fastnorm.modules import (
     InstanceNorm1d,
     InstanceNorm2d,
     InstanceNorm3d,
+    LayerNorm,
+    LayerNorm2d,
+    RMSNorm,
+    RMSNorm2d,
     SyncBatchNorm,
 )
 
@@ -23,6 +27,10 @@ __all__ = [
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "LayerNorm",
+    "LayerNorm2d",
+    "RMSNorm",
+    "RMSNorm2d",
     "SyncBatchNorm",
     "__version__",
     "functional",

@@ -65,10 +65,10 @@ def check_parameter(parameter: Tensor, name: str, input: Tensor, shape: tuple[in
         )
 
 
-def _check_dtype(dtype: torch.dtype, name: str, input: Tensor, autocast: bool) -> None:
+def _check_dtype(dtype: torch.dtype, name: str, input: Tensor, lenient: bool) -> None:
     if dtype is torch.float32 and input.dtype in _HALVES:
         return
-    if not (autocast and dtype in _HALVES):
+    if not (lenient and (dtype is torch.float32 or dtype in _HALVES)):
         also = " or torch.float32" if input.dtype in _HALVES else ""
         raise RuntimeError(f"{name} has dtype {dtype}, expected the input's {input.dtype}{also}")
 
@@ -76,20 +76,20 @@ def _check_dtype(dtype: torch.dtype, name: str, input: Tensor, autocast: bool) -
 def check_pair(
     input: Tensor,
     shape: tuple[int, ...],
-    autocast: bool,
+    lenient: bool,
     first_name: str,
     first: Tensor | None,
     second_name: str,
     second: Tensor | None,
 ) -> None:
-    """Such as weight and bias. They share a dtype, the input's or float32, unless autocast would
-    have cast them."""
+    """Such as weight and bias. They share a dtype, the input's or float32, unless `lenient`,
+    as under an autocast that would have cast them."""
     for name, parameter in ((first_name, first), (second_name, second)):
         if parameter is not None:
             check_parameter(parameter, name, input, shape)
             if parameter.dtype is not input.dtype:
-                _check_dtype(parameter.dtype, name, input, autocast)
-    if first is not None and second is not None and first.dtype != second.dtype and not autocast:
+                _check_dtype(parameter.dtype, name, input, lenient)
+    if first is not None and second is not None and first.dtype != second.dtype and not lenient:
         raise RuntimeError(
             f"{second_name} has dtype {second.dtype}, expected {first.dtype} like {first_name}"
         )

@@ -35,7 +35,7 @@ def _check_affine(
     _arguments.check_pair(input, (input.shape[1],), autocast, "weight", weight, "bias", bias)
 
 
-def _running(input: Tensor, groups: int, tracking: Tracking) -> Running | None:
+def _running(input: Tensor, groups: int, across_batch: bool, tracking: Tracking) -> Running | None:
     mean, variance, training, momentum, counter = tracking
     if mean is None or variance is None:
         missing = "running_mean" if mean is None else "running_var"
@@ -44,7 +44,10 @@ def _running(input: Tensor, groups: int, tracking: Tracking) -> Running | None:
         if mean is not variance:
             raise ValueError(f"{missing} is None, expected both running statistics or neither")
         return None
-    _arguments.check_pair(input, (groups,), False, "running_mean", mean, "running_var", variance)
+    # Stock's InstanceNorm takes running statistics of any floating dtype.
+    _arguments.check_pair(
+        input, (groups,), not across_batch, "running_mean", mean, "running_var", variance
+    )
     if (mean.requires_grad or variance.requires_grad) and torch.is_grad_enabled():
         raise RuntimeError("running_mean and running_var are not differentiable; detach them")
     if momentum is None:
@@ -64,7 +67,7 @@ def _normalize(
     peers: Any = None,
 ) -> Tensor:
     _check_affine(input, weight, bias)
-    running = _running(input, groups, tracking)
+    running = _running(input, groups, across_batch, tracking)
     dtype = _arguments.output_dtype(out_dtype, input, input.dtype)
     norm = ChannelNorm(groups, across_batch or not tracking.training, eps, dtype, running)
     if groups == 0:

@@ -107,3 +107,53 @@ def channel_norm_backward(
     others = [0, *range(3, dy.dim())]
     dweight, dbias = (dy * normalized).sum(others), dy.sum(others)
     return (flow * inverse_std).flatten(1, 2), dweight.flatten(), dbias.flatten()
+
+
+def _layer_terms(
+    x: Tensor, dimensions: int, centred: bool, eps: float
+) -> tuple[Tensor, Tensor, list[int]]:
+    """The normalized input, the inverse standard deviation, and the dimensions that they span."""
+    span = list(range(x.dim() - dimensions, x.dim())) if dimensions else [1]
+    deviation = x.to(torch.promote_types(x.dtype, torch.float32))
+    if centred:
+        deviation = deviation - deviation.detach().mean(span, keepdim=True)
+        deviation = deviation - deviation.mean(span, keepdim=True)
+    inverse_std = torch.rsqrt((deviation * deviation).mean(span, keepdim=True) + eps)
+    return deviation * inverse_std, inverse_std, span
+
+
+def _along(flat: Tensor, like: Tensor, span: list[int]) -> Tensor:
+    shape = [size if i in span else 1 for i, size in enumerate(like.shape)]
+    return flat.to(like.dtype).reshape(shape)
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dimensions: int,
+    centred: bool,
+    eps: float,
+) -> Tensor:
+    """Over the last `dimensions`, or dimension 1 if that is 0. Weight and bias are flat."""
+    y, _, span = _layer_terms(x, dimensions, centred, eps)
+    if weight is not None:
+        y = y * _along(weight, y, span)
+    if bias is not None:
+        y = y + _along(bias, y, span)
+    return y.contiguous() if dimensions else y
+
+
+def layer_norm_backward(
+    dy: Tensor, x: Tensor, weight: Tensor | None, dimensions: int, centred: bool, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    normalized, inverse_std, span = _layer_terms(x, dimensions, centred, eps)
+    dy = dy.to(normalized.dtype)
+    flow = dy if weight is None else dy * _along(weight, dy, span)
+    dx = flow - normalized * (flow * normalized).mean(span, keepdim=True)
+    if centred:
+        dx = dx - flow.mean(span, keepdim=True)
+    # The extra dimension keeps the list from being empty, which would mean all of them.
+    others = [0, *(i + 1 for i in range(x.dim()) if i not in span)]
+    dweight, dbias = (terms[None].sum(others).flatten() for terms in (dy * normalized, dy))
+    return dx * inverse_std, dweight, dbias

@@ -37,6 +37,14 @@ def _instance_then_frozen(
     return functional.batch_norm(x, mean, variance, weight, bias, out_dtype=out_dtype)
 
 
+def _layer(x: Tensor, weight: Tensor, bias: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return functional.layer_norm_2d(x, weight, bias, out_dtype=out_dtype)
+
+
+def _rms(x: Tensor, weight: Tensor, bias: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return functional.rms_norm_2d(x, weight, 1e-5, out_dtype=out_dtype)
+
+
 def _problems() -> Iterator[_Problem]:
     # Statistics that fit on chip and ones that do not, in whole vectors and in odd sizes.
     for shape in ((3, 16, 4, 8), (3, 6, 5, 7), (1, 16, 128, 128), (1, 6, 211, 213)):
@@ -44,12 +52,22 @@ def _problems() -> Iterator[_Problem]:
     for shape in ((3, 6, 5, 7), (700, 3, 7, 7)):
         yield _Problem("batch_norm", shape, _batch)
     yield _Problem("running statistics", (3, 6, 5, 7), _instance_then_frozen)
+    # In channels-last these are rows: narrow, odd, the widest for each dtype, and split.
+    for shape in (
+        (2, 24, 4, 8),
+        (3, 101, 5, 3),
+        (1, 8192, 2, 2),
+        (1, 16384, 2, 2),
+        (1, 40001, 1, 3),
+    ):
+        yield _Problem("layer_norm_2d", shape, _layer)
+    yield _Problem("rms_norm_2d", (3, 101, 5, 3), _rms)
 
 
 def _results(problem: _Problem, inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     y = problem.call(*leaves, dy.dtype)
-    return [y.detach(), *torch.autograd.grad(y, leaves, dy)]
+    return [y.detach(), *torch.autograd.grad(y, leaves, dy, materialize_grads=True)]
 
 
 def _mismatches(problem: _Problem, device: torch.device) -> Iterator[str | None]:
@@ -71,7 +89,11 @@ def _mismatches(problem: _Problem, device: torch.device) -> Iterator[str | None]
             for name, result, exact in zip(
                 ("y", "dx", "dweight", "dbias"), results, expected, strict=True
             )
-            if not (error := float((result.cpu() - exact).abs().max() / exact.abs().max()))
+            if not (
+                error := float(
+                    (result.cpu() - exact).abs().max() / exact.abs().max().clamp(min=1e-30)
+                )
+            )
             <= TOLERANCES[result.dtype]
         ]
         variant = f"{problem.name} {list(problem.shape)} {x_dtype} to {y_dtype}, {layout}"

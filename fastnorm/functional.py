@@ -4,17 +4,26 @@ Each also takes `out_dtype`: a dtype, `"input"`, or `None` for the dtype that st
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from fastnorm import _channel_calls
+from fastnorm import _channel_calls, _layer_calls
 from fastnorm._arguments import OutDtype, as_float
 from fastnorm._channel_calls import Tracking
 
-__all__ = ["all_norm", "batch_norm", "group_norm", "instance_norm"]
+__all__ = [
+    "all_norm",
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "layer_norm_2d",
+    "rms_norm",
+    "rms_norm_2d",
+]
 
 _P = ParamSpec("_P")
 
@@ -107,3 +116,59 @@ def all_norm(
     return _channel_calls.all_norm(
         input, num_groups, bool(across_batch), weight, bias, eps, tracking, out_dtype
     )
+
+
+@_overridable
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: OutDtype = None,
+) -> Tensor:
+    """Normalizes over the last dimensions. Strided rows are read where they lie, and the result is
+    contiguous. Returns float32 under CUDA autocast."""
+    shape = _layer_calls.as_shape(normalized_shape)
+    return _layer_calls.layer_norm(input, shape, weight, bias, eps, out_dtype)
+
+
+@_overridable
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: OutDtype = None,
+) -> Tensor:
+    """Divides by the root mean square over the last dimensions. `eps=None` is the machine epsilon
+    of float32, or of float64 for a float64 input."""
+    shape = _layer_calls.as_shape(normalized_shape)
+    return _layer_calls.rms_norm(input, shape, weight, eps, out_dtype)
+
+
+@_overridable
+def layer_norm_2d(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: OutDtype = None,
+) -> Tensor:
+    """Layer norm over dimension 1 at every position, for any rank from 3. Keeps the layout."""
+    return _layer_calls.layer_norm(input, None, weight, bias, eps, out_dtype)
+
+
+@_overridable
+def rms_norm_2d(
+    input: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: OutDtype = None,
+) -> Tensor:
+    """RMS norm over dimension 1 at every position, for any rank from 3. Keeps the layout."""
+    return _layer_calls.rms_norm(input, None, weight, eps, out_dtype)

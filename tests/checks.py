@@ -33,7 +33,8 @@ def random(shape, device="cpu", dtype=torch.float32, layout="contiguous"):
 
 def parameters(norm, x, dtype=None):
     shape = norm.parameter_shape(x.shape)
-    return [random(shape, x.device, dtype or x.dtype) for _ in range(2)]
+    weight, bias = (random(shape, x.device, dtype or x.dtype) for _ in range(2))
+    return [weight, bias if norm.has_bias else None]
 
 
 def leaf(tensor, needs_gradient=True):
@@ -56,6 +57,18 @@ def assert_close(result, expected, name="result", floor=0.0):
     assert error <= TOLERANCES[result.dtype] * scale, (
         f"{name}: {error:.3g} at a scale of {scale:.3g}"
     )
+
+
+def cancelling(norm, x, weight, dy):
+    """The size of dx's terms, for statistics over so few values that the terms mostly cancel."""
+    if not norm.layerwise or x.shape[norm.dimension] > 2:
+        return 0.0
+    x = x.detach().double()
+    spread = (
+        x.var(norm.dimension, correction=0) if norm.has_bias else x.square().mean(norm.dimension)
+    )
+    largest_weight = 1 if weight is None else weight.abs().max().item()
+    return dy.abs().max().item() * largest_weight / (spread.min().item() + 1e-5) ** 0.5
 
 
 def check(norm, x, weight="random", bias="random", dy=None, needs=(True, True, True), **keywords):
@@ -88,6 +101,6 @@ def check(norm, x, weight="random", bias="random", dy=None, needs=(True, True, T
     truths = torch.autograd.grad(expected, references, dy.cpu().double())
     for (name, gradient), tensor, truth in zip(gradients.items(), tensors, truths, strict=True):
         assert gradient.dtype == tensor.dtype, name
-        assert_close(gradient, truth, name)
+        assert_close(gradient, truth, name, cancelling(norm, *inputs[:2], dy) * (name == "dx"))
     assert torch.equal(dy, before), "backward wrote into dy"
     return y, gradients

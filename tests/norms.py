@@ -18,19 +18,22 @@ class Norm:
     call: Callable  # (x, weight, bias, **keywords)
     normalized: Callable  # (x)
     stock: Callable  # (x, weight, bias)
+    dimension: int = 1  # of the parameters
+    has_bias: bool = True
+    layerwise: bool = False  # each statistic spans just that dimension
 
     def with_call(self, call):
         return replace(self, call=call)
 
     def parameter_shape(self, shape):
-        return (shape[1],)
+        return (shape[self.dimension],)
 
     def formula(self, x, weight, bias):
         y = self.normalized(x)
-        per_channel = (-1, *[1] * (x.dim() - 2))
+        along = (-1, *[1] * (x.dim() - 2)) if self.dimension == 1 else (-1,)
         if weight is not None:
-            y = y * weight.reshape(per_channel)
-        return y if bias is None else y + bias.reshape(per_channel)
+            y = y * weight.reshape(along)
+        return y if bias is None else y + bias.reshape(along)
 
 
 def standardize(x, dims):
@@ -94,10 +97,57 @@ FROZEN = Norm(
     BATCH.stock,
 )
 
+
+def _by_root_mean_square(x, dimension):
+    return x / (x.square().mean(dimension, keepdim=True) + EPS).sqrt()
+
+
+LAYER = Norm(
+    "layer",
+    lambda x, w, b, **keywords: functional.layer_norm(x, x.shape[-1:], w, b, EPS, **keywords),
+    lambda x: standardize(x, -1),
+    lambda x, w, b: F.layer_norm(x, x.shape[-1:], w, b),
+    dimension=-1,
+    layerwise=True,
+)
+
+RMS = Norm(
+    "rms",
+    lambda x, w, b, **keywords: functional.rms_norm(x, x.shape[-1:], w, EPS, **keywords),
+    lambda x: _by_root_mean_square(x, -1),
+    lambda x, w, b: F.rms_norm(x, x.shape[-1:], w.to(x.dtype)),
+    dimension=-1,
+    has_bias=False,
+    layerwise=True,
+)
+
+LAYER_2D = Norm(
+    "layer2d",
+    lambda x, w, b, **keywords: functional.layer_norm_2d(x, w, b, EPS, **keywords),
+    lambda x: standardize(x, 1),
+    lambda x, w, b: LAYER.stock(x.transpose(1, -1), w, b),
+    layerwise=True,
+)
+
+RMS_2D = Norm(
+    "rms2d",
+    lambda x, w, b, **keywords: functional.rms_norm_2d(x, w, EPS, **keywords),
+    lambda x: _by_root_mean_square(x, 1),
+    lambda x, w, b: RMS.stock(x.transpose(1, -1), w, b),
+    has_bias=False,
+    layerwise=True,
+)
+
 # Every one of these takes an even number of channels.
-TRAINING = [group(2), BATCH, INSTANCE, across_batch(2)]
-NORMS = [*TRAINING, FROZEN]
+CENTRING = [group(2), BATCH, INSTANCE, across_batch(2), LAYER, LAYER_2D]
+NORMS = [*CENTRING, FROZEN, RMS, RMS_2D]
 
-each_training_norm = pytest.mark.parametrize("norm", TRAINING, ids=lambda norm: norm.name)
 
-each_norm = pytest.mark.parametrize("norm", NORMS, ids=lambda norm: norm.name)
+def each(norms):
+    return pytest.mark.parametrize("norm", list(norms), ids=lambda norm: norm.name)
+
+
+each_norm = each(NORMS)
+each_centring_norm = each(CENTRING)  # on the input's own mean
+each_norm_with_bias = each(norm for norm in NORMS if norm.has_bias)
+each_norm_over_channels = each(norm for norm in NORMS if norm.dimension == 1)

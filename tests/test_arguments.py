@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from fastnorm import functional
 from tests import norms
 from tests.checks import check, each_half, parameters, random
-from tests.norms import each_norm, each_training_norm
+from tests.norms import each_norm
 
 X, W = torch.randn(2, 4, 3, 3), torch.ones(4)
 
@@ -51,6 +51,21 @@ REFUSED = {
     "one position": ("instance_norm", (X[..., :1, :1],), ValueError, "more than 1 spatial element"),
     "instance eval": ("instance_norm", (X, None, None, W, W, False), RuntimeError, "running_mean"),
     "instance weight": ("instance_norm", (X, None, None, W[:3]), RuntimeError, "weight has shape"),
+    "other width": (
+        "layer_norm",
+        (X, (4,)),
+        RuntimeError,
+        r"\[2, 4, 3, 3\].*normalized_shape=\[4\]",
+    ),
+    "longer shape": ("layer_norm", (W, (1, 4)), RuntimeError, "normalized_shape"),
+    "no shape": ("layer_norm", (X, ()), RuntimeError, "normalized_shape is empty"),
+    "bare width": ("layer_norm", (X, 3), TypeError, "normalized_shape must be a tuple"),
+    "float width": ("layer_norm", (X, (3.0,)), TypeError, "normalized_shape must be a tuple"),
+    "flat weight": ("layer_norm", (X, (3, 3), torch.ones(9)), RuntimeError, r"weight.*\[3, 3\]"),
+    "layer dtype": ("layer_norm", (X, (3,), W[:3].half()), RuntimeError, "weight.*float16"),
+    "rms width": ("rms_norm", (X, (4,)), RuntimeError, "normalized_shape"),
+    "rms longer shape": ("rms_norm", (W, (1, 4)), ValueError, "normalized_shape"),
+    "rms weight": ("rms_norm", (X, (3,), W), RuntimeError, r"weight has shape \[4\]"),
     "no eps": ("group_norm", (X, 2, W, W, None), TypeError, "eps must be a float"),
 }
 
@@ -58,7 +73,7 @@ REFUSED = {
 @pytest.mark.parametrize("case", REFUSED)
 def test_bad_arguments_raise_stocks_exception_and_name_the_cause(case):
     name, arguments, error, message = REFUSED[case]
-    with pytest.raises(error):
+    with pytest.raises(RuntimeError if case == "sparse" else error):  # its base, in torch 2.11
         getattr(F, name)(*arguments)
     with pytest.raises(error, match=message) as raised:
         getattr(functional, name)(*arguments)
@@ -71,7 +86,7 @@ def test_group_norm_refuses_empty_groups(shape):
         functional.group_norm(torch.randn(shape), 2)
 
 
-@each_training_norm
+@norms.each([norms.group(2), norms.BATCH, norms.INSTANCE, norms.LAYER_2D, norms.RMS_2D])
 def test_the_input_must_be_a_tensor(norm):
     with pytest.raises(TypeError, match="input must be a Tensor, got list"):
         norm.call([1.0], None, None)

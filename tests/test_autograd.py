@@ -7,6 +7,7 @@ import torch
 import torch.utils.checkpoint
 from torch.autograd import forward_ad
 
+from tests import norms
 from tests.checks import assert_close, check, each_layout, exact, leaf, parameters, random
 from tests.norms import each_norm
 from tests.simt import emulated_cuda
@@ -24,10 +25,11 @@ def test_any_subset_of_tensors_may_need_gradients(backend, norm, layout, needs, 
 
 
 @pytest.mark.emulated
-@each_norm
+@norms.each_norm_with_bias
 @each_layout
 def test_gradients_that_nobody_needs_cost_nothing(norm, layout):
-    x = random((4, 32, 16, 16), layout=layout)
+    x = random((4, 128, 4, 128), layout=layout)
+    x = x if norm.dimension == 1 else x.contiguous()
     dy = torch.randn_like(x)
 
     def backward(*needs):
@@ -64,8 +66,9 @@ def test_changing_the_input_before_backward_raises(device, norm):
 
 def penalty_gradients(call, x, weight, bias, target):
     y = call(x, weight, bias)
-    first = torch.autograd.grad((y * target).tanh().sum(), (x, weight, bias), create_graph=True)
-    return torch.autograd.grad(sum(g.square().sum() for g in first), (x, weight, bias))
+    inputs = (x, weight) if bias is None else (x, weight, bias)
+    first = torch.autograd.grad((y * target).tanh().sum(), inputs, create_graph=True)
+    return torch.autograd.grad(sum(g.square().sum() for g in first), inputs)
 
 
 @each_norm
@@ -80,7 +83,7 @@ def test_a_gradient_penalty(backend, norm, layout):
         assert_close(result, truth)
 
 
-@each_norm
+@norms.each_norm_with_bias
 def test_a_gradient_penalty_when_one_tensor_is_weight_and_bias(device, norm):
     def through(call, x, weight):
         (first,) = torch.autograd.grad(
@@ -98,11 +101,13 @@ def test_forward_mode_and_the_function_transforms(device, norm):
     x, tangent = random(SHAPE, device), random(SHAPE, device)
     weight, bias = parameters(norm, x)
 
+    exact_parameters = exact(weight), exact(bias)
+
     def ours(x):
         return norm.call(x, weight, bias)
 
     def formula(x):
-        return norm.formula(x, weight.cpu().double(), bias.cpu().double())
+        return norm.formula(x, *exact_parameters)
 
     expected = torch.func.jvp(formula, (exact(x),), (exact(tangent),))[1]
     assert_close(torch.func.jvp(ours, (x,), (tangent,))[1], expected)

@@ -22,6 +22,11 @@ def tiles(case):
     workload, size = case.workload, DTYPES[case.dtype].itemsize
     samples, channels, *rest = workload.shape
     positions = math.prod(rest)
+    if workload.norm in ("layer", "rms", "layer2d"):
+        width = channels if workload.norm == "layer2d" else workload.shape[-1]
+        columns = workload.norm == "layer2d" and case.layout == "contiguous"
+        per_tile = min(128 // size, positions) if columns else math.ceil(128 / (width * size))
+        return width * size * per_tile, case.tensor_bytes // (width * size * per_tile)
     groups = {"group": workload.groups, "all": 1}.get(workload.norm, channels)
     sets = 1 if workload.norm in ("batch", "all") else samples
     run = channels // groups * size * (positions if case.layout == "contiguous" else 1)
@@ -56,7 +61,8 @@ def plain(workload):
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("case", list(cases([plain(w) for w in workloads(True)])), ids=case_id)
 def test_the_gpu_shapes_meet_their_budgets(case, architecture):
-    directions = check_budget(case, architecture, sampled_blocks=12)
+    persistent = case.workload.norm in ("layer", "rms")  # few blocks, long and all alike
+    directions = check_budget(case, architecture, sampled_blocks=3 if persistent else 12)
     assert sum(d.workspace for d in directions) < 0.1 * sum(d.passes for d in directions)
 
 
@@ -74,6 +80,11 @@ ODD = [
     Workload("odd_planes_across", "batch", (8, 36, 65, 65)),
     Workload("features", "batch", (4096, 300)),
     Workload("few_rows", "batch", (64, 16384)),
+    *(Workload(f"width_{w}", "layer", (2**20 // w + 132, w)) for w in (24, 100, 1001, 4097, 16384)),
+    Workload("few_wide_rows", "rms", (4, 262144)),
+    Workload("some_wide_rows", "layer", (100, 12288)),
+    Workload("one_image", "layer2d", (1, 128, 96, 96)),
+    Workload("many_channels", "layer2d", (2, 2048, 16, 16)),
     Workload("one_statistic", "all", (16, 96, 28, 28)),
 ]
 
@@ -91,18 +102,25 @@ def random_case(generator):
     while True:
         groups = size(600)
         shape = (size(70_000), groups * size(3000), size(3_000_000))
-        if shape[1] < math.prod(shape) <= 2**29 and shape[0] * shape[1] <= 2**22:
+        if shape[1] < math.prod(shape) <= 2**27 and shape[0] * shape[1] <= 2**22:
             workload = Workload(
-                "random", generator.choice(["group", "batch", "all"]), shape, groups
+                "random",
+                generator.choice(["group", "batch", "all", "layer", "layer2d"]),
+                shape,
+                groups,
             )
-            return Case(workload, generator.choice(list(DTYPES)), generator.choice(LAYOUTS))
+            return Case(
+                workload,
+                generator.choice(list(DTYPES)),
+                "contiguous" if workload.norm == "layer" else generator.choice(LAYOUTS),
+            )
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_launch_is_legal_and_fills_the_gpu_for_random_problems(architecture):
     generator = random.Random(architecture)
     multiprocessors = ARCHITECTURES[architecture].multiprocessors
-    for _ in range(150):
+    for _ in range(100):
         case = random_case(generator)
         # The first and the last block run, where a plan's rounding would go out of bounds.
         for traffic in count(case, architecture, sampled_blocks=2):

@@ -47,7 +47,8 @@ def test_without_kernels_the_result_is_right_with_one_warning(
     x = random((3, 6, 5, 7), dtype=dtype, layout=layout) + (1e4 if dtype == torch.float32 else 0)
     with pytest.warns(RuntimeWarning, match="no kernels for cpu: the cause; the cure"):
         y, _ = check(norm, x)
-    assert y.dtype == dtype and y.stride() == x.stride()
+    assert y.dtype == dtype
+    assert y.stride() == x.stride() if norm.dimension == 1 else y.is_contiguous()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         check(norm, x)
@@ -102,7 +103,5 @@ def test_the_check_reaches_every_cuda_kernel():
     with emulated_cuda("sm_90") as run:
         assert _selfcheck.check(torch.device("cpu"))
     launched = {launch.kernel for launch in run.kernels}
-    families, kernels, directions, dtypes = 2, 3, 2, 5
-    assert (
-        sum("combine" not in name for name in launched) == families * kernels * directions * dtypes
-    )
+    kernels, directions, dtypes = 3 + 3 + 2 + 1, 2, 5  # planar, interleaved, rows, columns
+    assert sum("combine" not in name for name in launched) == kernels * directions * dtypes

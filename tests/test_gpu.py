@@ -13,7 +13,7 @@ both_paths = pytest.mark.parametrize("shape", [(4, 32, 8, 8), (2, 8, 300, 300)],
 
 def step(norm, inputs, dy):
     y = norm.call(*inputs)
-    return (y.detach(), *torch.autograd.grad(y, inputs, dy))
+    return (y.detach(), *torch.autograd.grad(y, [t for t in inputs if t is not None], dy))
 
 
 @each_norm
@@ -44,7 +44,8 @@ def test_a_captured_graph_replays_on_new_values(norm, layout, shape):
     with torch.cuda.graph(graph):
         results = step(norm, [leaf(tensor) for tensor in tensors], dy)
     for tensor in (*tensors, dy):
-        tensor.normal_()
+        if tensor is not None:
+            tensor.normal_()
     graph.replay()
     expected = step(norm, [leaf(tensor) for tensor in tensors], dy)
     assert all(torch.equal(*pair) for pair in zip(results, expected, strict=True))

@@ -43,6 +43,7 @@ def repeated(period, times, layout):
     ("norm", "power"),
     [
         (norms.BATCH, 31),
+        pytest.param(norms.LAYER_2D, 32, marks=pytest.mark.slow),
         pytest.param(norms.BATCH, 32, marks=pytest.mark.slow),
         pytest.param(norms.group(2), 32, marks=pytest.mark.slow),
     ],

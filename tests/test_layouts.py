@@ -17,7 +17,7 @@ from tests.checks import (
 from tests.norms import each_norm
 
 
-@each_norm
+@norms.each_norm_over_channels
 @each_layout
 @pytest.mark.parametrize(
     "shape", [(2, 6, 5), (2, 6, 5, 3), (2, 6, 2, 3, 4), (2, 6, 2, 2, 3, 2)], ids=shape_id
@@ -43,7 +43,12 @@ def test_the_result_and_the_gradient_keep_the_layout(backend, norm, layout, shap
 def test_strides_of_single_dimensions_do_not_matter(backend, shape, strides):
     x = torch.empty_strided(shape, strides, device=backend.device).copy_(torch.randn(shape))
     for layout in ("contiguous", "channels_last"):
-        for norm in (norms.group(1), norms.BATCH, *[norms.INSTANCE] * (shape[-1] > 1)):
+        for norm in (
+            norms.group(1),
+            norms.BATCH,
+            norms.LAYER_2D,
+            *[norms.INSTANCE] * (shape[-1] > 1),
+        ):
             y, _ = check(norm, x, dy=random(shape, backend.device, layout=layout))
             assert y.stride() == strides
 
@@ -71,7 +76,7 @@ def test_the_expanded_dy_of_a_sum(backend, norm, layout):
         inputs = [leaf(x), leaf(weight), leaf(bias)]
         y = norm.call(*inputs)
         y.sum().backward() if expanded else y.backward(torch.ones_like(y))
-        results.append([tensor.grad for tensor in inputs])
+        results.append([tensor.grad for tensor in inputs if tensor is not None])
     assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
 
 
@@ -91,18 +96,22 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_are_taken_as_input_and_parameters(backend, norm, layout, view):
     x = VIEWS[view](random((4, 6, 5, 8), backend.device, layout=layout))
-    weight, bias = (torch.stack([p, p + 1], -1)[..., 0] for p in parameters(norm, x))
+    weight, bias = (
+        p if p is None else torch.stack([p, p + 1], -1)[..., 0] for p in parameters(norm, x)
+    )
     check(norm, x, weight, bias)
     check(norm, x, weight[:1].expand_as(weight), bias)
 
 
-@each_norm
+@norms.each_norm_over_channels
 def test_a_slice_of_channels_last_gives_channels_last(backend, norm):
     y, _ = check(norm, random((2, 8, 6, 6), backend.device, layout="channels_last")[:, 2:, ::2])
     assert y.stride() == lay_out(y, "channels_last").stride()
 
 
 def one_element_in(tensor):
+    if tensor is None:
+        return None
     buffer = tensor.new_empty(tensor.numel() + 1)
     return buffer.as_strided(tensor.shape, tensor.stride(), 1).copy_(tensor)
 
@@ -124,7 +133,6 @@ def test_an_empty_batch_gives_zero_parameter_gradients(backend, norm, dtype):
     x = random((0, 4, 8), backend.device, dtype)
     inputs = [leaf(tensor) for tensor in (x, *parameters(norm, x))]
     y = norm.call(*inputs)
-    dx, dweight, dbias = torch.autograd.grad(y.sum(), inputs)
-    assert y.shape == dx.shape == x.shape
-    assert dweight.shape == inputs[1].shape
-    assert dweight.eq(0).all() and dbias.eq(0).all()
+    y.sum().backward()
+    assert y.shape == inputs[0].grad.shape == x.shape
+    assert all(tensor.grad.eq(0).all() for tensor in inputs[1:] if tensor is not None)

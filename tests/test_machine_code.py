@@ -50,18 +50,18 @@ def test_kernels_move_whole_vectors_and_use_no_local_memory(source, architecture
     for name, sass in kernels.items():
         assert not accesses(sass, "LDL") and not accesses(sass, "STL"), name
         assert not re.search(r"\b(ATOM|ATOMG|ATOMS|RED)\b", sass), name
-        match = re.search(r"(\w+)<fastnorm::cuda::\w*(Forward|Backward)<([\w:]+), ([\w:]+)>", name)
-        if not match:
-            assert "combine" in name
+        if "combine" in name:
             continue
         # A vector is 128 bits of the wider tensor, so 64 of a 16-bit one beside float32.
-        kernel, direction, x, y = match.groups()
+        kernel, x, y = re.search(r"(\w+)<(?:[\w:]+<)?([\w:]+), ([\w:]+)", name).groups()
+        forward = "forward<" in name.lower()
         x_bits = 128 if x == y else 64
-        read = [x_bits] if direction == "Forward" else [x_bits, 128]
-        if kernel == "read_once":
+        read = [x_bits] if forward else [x_bits, 128]
+        if kernel not in ("reduce", "apply"):
             assert set(read) <= set(accesses(sass, "LDGSTS")), name
         else:  # several loads are in flight
             for bits in read:
                 assert accesses(sass, "LDG").count(bits) >= 4 * read.count(bits), name
         if kernel != "reduce":
-            assert accesses(sass, "STG").count(128 if direction == "Forward" else x_bits) >= 4, name
+            stores = 4 if kernel in ("read_once", "apply") else 1
+            assert accesses(sass, "STG").count(128 if forward else x_bits) >= stores, name

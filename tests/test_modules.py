@@ -27,6 +27,11 @@ MODULES = [
     ("InstanceNorm2d", (6,), {"affine": True, "track_running_stats": True}, (3, 6, 4, 5)),
     ("InstanceNorm2d", (6,), {"momentum": None, "track_running_stats": True}, (3, 6, 4, 5)),
     ("InstanceNorm3d", (6,), {"affine": True}, (6, 2, 4, 5)),
+    ("LayerNorm", (7,), {}, (3, 6, 7)),
+    ("LayerNorm", ([4, 5],), {"eps": 0.1, "bias": False}, (3, 6, 4, 5)),
+    ("LayerNorm", (7,), {"elementwise_affine": False}, (3, 6, 7)),
+    ("RMSNorm", (7,), {"eps": 1e-6}, (3, 6, 7)),
+    ("RMSNorm", ((6, 4, 5),), {}, (3, 6, 4, 5)),
 ]
 each_module = pytest.mark.parametrize(("name", "arguments", "keywords", "shape"), MODULES)
 
@@ -88,6 +93,7 @@ def test_a_module_takes_out_dtype(name, arguments, keywords, shape):
 @pytest.mark.parametrize(
     "path",
     ["all.AllNorm", "group.GroupNorm", "sync.SyncBatchNorm"]
+    + [f"layer.{kind}Norm{suffix}" for kind in ("Layer", "RMS") for suffix in ("", "2d")]
     + [f"{kind.lower()}.{kind}Norm{rank}d" for kind in ("Batch", "Instance") for rank in (1, 2, 3)],
 )
 def test_the_class_paths_in_stored_pickles_still_open(path):

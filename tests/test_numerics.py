@@ -17,7 +17,7 @@ from tests.checks import (
     random,
     shape_id,
 )
-from tests.norms import each_norm, each_training_norm
+from tests.norms import each_centring_norm, each_norm
 
 small_and_large = pytest.mark.parametrize("shape", [(2, 8, 8, 8), (2, 6, 75, 77)], ids=shape_id)
 
@@ -31,13 +31,13 @@ def test_a_large_mean_does_not_cancel_the_variance(backend, norm, layout, shape,
 
 
 @each_layout
-@each_training_norm
+@each_centring_norm
 def test_long_sums_do_not_drift(backend, norm, layout):
     x = 100 + random((4, 2, 512, 512), backend.device, layout=layout)
     check(norm, x, dy=0.1 + 0.01 * torch.randn_like(x) + 0.01 * (x - 100))
 
 
-@each_training_norm
+@each_centring_norm
 @each_dtype
 @each_layout
 @small_and_large
@@ -66,14 +66,14 @@ def test_a_trend_along_the_positions_is_followed(backend, norm, layout):
     check(norm, lay_out(x.to(backend.device), layout))
 
 
-@each_training_norm
+@norms.each(norm for norm in norms.NORMS if norm is not norms.FROZEN)
 @each_layout
 def test_squares_do_not_overflow_float16(backend, norm, layout):
     x = 1000 * random((2, 8, 9, 9), backend.device, torch.float16, layout)
     check(norm, x, dy=100 * torch.randn_like(x))
 
 
-@each_norm
+@norms.each_norm_with_bias
 @each_layout
 def test_parameter_gradients_are_not_summed_in_16_bits(backend, norm, layout):
     x = random((1024, 32, 4), backend.device, torch.bfloat16, layout)

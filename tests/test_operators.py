@@ -110,3 +110,40 @@ def test_the_fakes_agree_with_the_kernels(device, layout, view):
     y, statistics = (result.detach() for result in ops.channel_norm(*forward))
     backward = (y, x, weight, statistics, None, 2, False, False, True, torch.float32, None, False)
     torch.library.opcheck(ops.channel_norm_backward, backward, test_utils=tests[:2])
+
+
+BAD_LAYER = [
+    ({"dimensions": 4}, "no 4 dimensions"),
+    ({"dimensions": -1}, "no -1 dimensions"),
+    ({"dimensions": 2}, r"weight has shape \[5\], expected \[20\]"),
+    ({"dimensions": 0}, r"weight has shape \[5\], expected \[4\]"),
+    ({"x": torch.ones(2, 4, 5, dtype=torch.int32)}, "input has dtype Int"),
+]
+
+
+@pytest.mark.parametrize(("change", "message"), BAD_LAYER)
+def test_layer_norm_refuses(backend, change, message):
+    arguments = {"x": torch.ones(2, 4, 5), "weight": torch.ones(5), "dimensions": 1} | change
+    x, weight = arguments["x"].to(backend.device), arguments["weight"].to(backend.device)
+    with pytest.raises(RuntimeError, match=message):
+        ops.layer_norm(x, weight, None, arguments["dimensions"], True, 1e-5, False)
+
+
+def test_layer_norm_backward_refuses_other_statistics(backend):
+    x = random((2, 4, 5), backend.device)
+    with pytest.raises(RuntimeError, match=r"statistics has shape \[7, 4\]"):
+        ops.layer_norm_backward(x, x, None, x.new_ones(7, 4), 1, True, True, None, None)
+
+
+@each_layout
+@pytest.mark.parametrize("dimensions", [0, 1, 2])
+@pytest.mark.parametrize("view", [None, "sequence_major", "cropped"])
+def test_the_layer_fakes_agree_with_the_kernels(device, layout, dimensions, view):
+    x = random((4, 6, 5, 8), device, torch.bfloat16, layout)
+    x = VIEWS[view](x) if view else x
+    tests = ("test_schema", "test_faketensor", "test_autograd_registration")
+    forward = (leaf(x), None, None, dimensions, True, 1e-5, True)
+    torch.library.opcheck(ops.layer_norm, forward, test_utils=tests)
+    y, statistics = (result.detach() for result in ops.layer_norm(*forward))
+    backward = (y, x, None, statistics, dimensions, True, True, torch.float32, torch.bfloat16)
+    torch.library.opcheck(ops.layer_norm_backward, backward, test_utils=tests[:2])

@@ -19,6 +19,7 @@ from tests.checks import (
     random,
     shape_id,
 )
+from tests.conftest import cpu_threads
 from tests.norms import each_norm
 
 SHAPES = [
@@ -49,7 +50,9 @@ def test_any_shape_and_rank_matches_the_formula(backend, norm, dtype, layout, sh
 @each_dtype
 @pytest.mark.parametrize("shape", [(5, 8), (300, 10), (5, 4098), (9001, 64)], ids=shape_id)
 @pytest.mark.parametrize(
-    "norm", [n for n in norms.NORMS if n is not norms.INSTANCE], ids=lambda n: n.name
+    "norm",
+    [n for n in norms.NORMS if n not in (norms.INSTANCE, norms.LAYER_2D, norms.RMS_2D)],
+    ids=lambda n: n.name,
 )
 def test_two_dimensions(backend, norm, dtype, shape):
     check(norm, random(shape, backend.device, dtype))
@@ -100,6 +103,16 @@ def test_a_repeated_call_gives_the_same_bits(backend, norm, layout):
     (y, first), (again, second) = (check(norm, x, weight, bias, dy) for _ in range(2))
     assert torch.equal(y, again)
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.cpu_kernels
+@each_norm
+@each_layout
+@pytest.mark.parametrize("threads", [6, 8, 16])
+def test_fewer_tiles_than_threads(norm, layout, threads):
+    with cpu_threads(threads):
+        for shape in ((threads - 1, 32, 32, 32), (2, threads - 2, 110, 110), (1, 4, 300, 301)):
+            check(norm, random(shape, layout=layout))
 
 
 def sizes(most):

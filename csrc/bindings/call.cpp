@@ -3,6 +3,8 @@
 #include <exception>
 #include <mutex>
 
+#include "bindings/layouts.h"
+
 namespace fastnorm::bindings {
 namespace {
 
@@ -37,24 +39,6 @@ ScalarType torch_dtype(Dtype dtype) {
   return dtype == Dtype::float16 ? ScalarType::Half : ScalarType::BFloat16;
 }
 
-bool has_strides(const Tensor& tensor, Sizes strides) {
-  const Sizes sizes = tensor.sizes(), actual = tensor.strides();
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    if (sizes[i] != 1 && actual[i] != strides[i]) return false;
-  }
-  return true;
-}
-
-std::vector<int64_t> contiguous_strides(Sizes sizes) {
-  std::vector<int64_t> strides(sizes.size());
-  uint64_t stride = 1;  // unsigned: the other sizes of an empty tensor may overflow
-  for (size_t i = sizes.size(); i-- > 0;) {
-    strides[i] = static_cast<int64_t>(stride);
-    stride *= std::max<int64_t>(sizes[i], 1);
-  }
-  return strides;
-}
-
 Call::Call(const Tensor& input) : device_(input.get_device_index()) {
   check_device(input, "input");
   if (input.is_cuda()) guard_.emplace(device_);
@@ -64,6 +48,16 @@ void Call::check_device(const Tensor& tensor, const char* name) const {
   require(tensor.defined() && device_type_of(tensor) == platform::device_type() &&
               tensor.get_device_index() == device_,
           name, " is not on the same device as the other tensors");
+}
+
+bool Call::check_gradient(const Tensor& dy, const Tensor& x) const {
+  check_device(dy, "grad_output");
+  require(dy.sizes().equals(x.sizes()), "grad_output has shape ", Shape{dy.sizes()},
+          ", expected the input's, ", Shape{x.sizes()});
+  const bool is_float = dy.scalar_type() == ScalarType::Float;
+  require(is_float || dy.scalar_type() == x.scalar_type(), "grad_output has dtype ",
+          dy.scalar_type(), ", expected Float or the input's, ", x.scalar_type());
+  return is_float;
 }
 
 Tensor Call::empty(Sizes sizes, Sizes strides, ScalarType type) const {
@@ -114,6 +108,15 @@ Parameter Call::parameter(const OptionalTensor& tensor, int64_t length, const ch
           " is written to, so it cannot be an expanded tensor");
   const Dtype dtype = kernel_dtype(tensor->scalar_type(), name);
   return {data(*tensor, access), stride, dtype};
+}
+
+Tensor Call::sum_vector(std::optional<ScalarType> type, int64_t length, bool empty_input,
+                        Parameter& target) const {
+  if (!type) return {};
+  Tensor vector = empty({length}, *type);
+  if (empty_input) return torch::stable::zero_(vector);
+  target = parameter(vector, length, "a parameter's gradient", Access::write);
+  return vector;
 }
 
 const void* Call::records(const Tensor& tensor, Sizes sizes, size_t alignment,

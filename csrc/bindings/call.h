@@ -43,16 +43,15 @@ void require(bool condition, const Parts&... message) {
 Dtype kernel_dtype(ScalarType type, const char* name);
 ScalarType torch_dtype(Dtype dtype);
 
-// Whether the strides agree wherever they matter, that is, in dimensions longer than 1.
-bool has_strides(const Tensor& tensor, Sizes strides);
-std::vector<int64_t> contiguous_strides(Sizes sizes);
-
 class Call final : public Runtime {
  public:
   // The call runs on the device of `input`.
   explicit Call(const Tensor& input);
 
   void check_device(const Tensor& tensor, const char* name) const;
+
+  // Returns whether it is float32.
+  bool check_gradient(const Tensor& dy, const Tensor& x) const;
 
   Tensor empty(Sizes sizes, Sizes strides, ScalarType type) const;
   Tensor empty(Sizes sizes, ScalarType type) const;
@@ -66,6 +65,11 @@ class Call final : public Runtime {
   // A vector of `length` entries in one of the kernels' dtypes, with any stride.
   Parameter parameter(const OptionalTensor& tensor, int64_t length, const char* name,
                       Access access = Access::read) const;
+
+  // A parameter's gradient, if its dtype is given, which the backend writes through `target`. Over
+  // an empty input it is zero.
+  Tensor sum_vector(std::optional<ScalarType> type, int64_t length, bool empty_input,
+                    Parameter& target) const;
 
   // A tensor that another of our operators made: float32, contiguous, of these sizes, and aligned
   // to its last dimension, which is a struct T.

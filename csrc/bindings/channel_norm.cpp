@@ -2,27 +2,10 @@
 #include "core/channel_norm.h"
 
 #include "bindings/call.h"
+#include "bindings/layouts.h"
 
 namespace fastnorm::bindings {
 namespace {
-
-std::vector<int64_t> channels_last_strides(Sizes sizes) {
-  std::vector<int64_t> moved(sizes.begin(), sizes.end());
-  std::rotate(moved.begin() + 1, moved.begin() + 2, moved.end());
-  std::vector<int64_t> strides = contiguous_strides(moved);
-  std::rotate(strides.begin() + 1, strides.end() - 1, strides.end());
-  return strides;
-}
-
-// Whether channels are closer together in memory than any positions are.
-bool channels_innermost(const Tensor& x) {
-  const Sizes sizes = x.sizes(), strides = x.strides();
-  if (sizes[1] == 1 || strides[1] == 0) return false;
-  for (size_t i = 2; i < sizes.size(); ++i) {
-    if (sizes[i] != 1 && strides[i] <= strides[1]) return false;
-  }
-  return true;
-}
 
 // The input in one of the two layouts, and the problem that it poses.
 struct ChannelInput {
@@ -38,11 +21,9 @@ struct ChannelInput {
             " channels cannot be divided into ", groups, " groups");
     const int64_t positions = x.numel() == 0 ? 0 : x.numel() / (samples * channels);
 
-    const bool innermost = channels_innermost(x);
-    const Tensor dense = call.with_strides(
-        x, innermost ? channels_last_strides(x.sizes()) : contiguous_strides(x.sizes()));
+    const Tensor dense = call.with_strides(x, dense_channel_strides(x));
     // With one position the layouts coincide, and the better family is the one with longer runs.
-    const bool interleaved = positions == 1 ? across_batch && channels > 1 : innermost;
+    const bool interleaved = positions == 1 ? across_batch && channels > 1 : channels_innermost(x);
     return {dense,
             {samples, channels, positions, groups, across_batch,
              interleaved ? Layout::interleaved : Layout::planar, dtype,
@@ -138,12 +119,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> channel_norm_backward(
     std::optional<ScalarType> dweight_dtype, std::optional<ScalarType> dbias_dtype,
     bool needs_local_sums) {
   Call call(x);
-  call.check_device(dy, "grad_output");
-  require(dy.sizes().equals(x.sizes()), "grad_output has shape ", Shape{dy.sizes()},
-          ", expected the input's, ", Shape{x.sizes()});
-  const bool float_output = dy.scalar_type() == ScalarType::Float;
-  require(float_output || dy.scalar_type() == x.scalar_type(), "grad_output has dtype ",
-          dy.scalar_type(), ", expected Float or the input's, ", x.scalar_type());
+  const bool float_output = call.check_gradient(dy, x);
   require(!(total_sums || needs_local_sums) || (across_batch && !frozen),
           "sums are exchanged only for statistics that are taken across the batch");
   require(!total_sums || (needs_dx && !dweight_dtype && !dbias_dtype && !needs_local_sums),
@@ -160,23 +136,18 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> channel_norm_backward(
   backward.frozen = frozen;
   if (total_sums) backward.total_sums = call.records<Sums>(*total_sums, {channels + 1, 2}, "sums");
 
-  const auto zero_if_empty = [&](Tensor tensor) {
-    return empty ? torch::stable::zero_(tensor) : tensor;
-  };
-  Tensor dx, dweight, dbias, local_sums;
+  Tensor dx, local_sums;
   if (needs_dx) dx = input.empty_like(call, problem.input);
-  if (dweight_dtype) dweight = zero_if_empty(call.empty({channels}, *dweight_dtype));
-  if (dbias_dtype) dbias = zero_if_empty(call.empty({channels}, *dbias_dtype));
-  if (needs_local_sums)
-    local_sums = zero_if_empty(call.empty({channels + 1, 2}, ScalarType::Float));
+  const Tensor dweight = call.sum_vector(dweight_dtype, channels, empty, backward.dweight);
+  const Tensor dbias = call.sum_vector(dbias_dtype, channels, empty, backward.dbias);
+  if (needs_local_sums) local_sums = call.empty({channels + 1, 2}, ScalarType::Float);
+  if (needs_local_sums && empty) torch::stable::zero_(local_sums);
   if (empty) return {dx, dweight, dbias, local_sums};
 
   const Tensor dense_dy = call.with_strides(dy, input.x.strides());
   backward.x = call.data(input.x, Access::read);
   backward.dy = call.data(dense_dy, Access::read);
   if (needs_dx) backward.dx = call.data(dx, Access::write);
-  backward.dweight = call.parameter(dweight, channels, "the weight's gradient", Access::write);
-  backward.dbias = call.parameter(dbias, channels, "the bias's gradient", Access::write);
   if (needs_local_sums) {
     backward.local_sums = static_cast<Sums*>(call.data(local_sums, Access::write));
   }

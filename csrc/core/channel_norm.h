@@ -15,8 +15,6 @@ enum class Layout : int {
   interleaved,  // [samples, positions, channels]
 };
 
-enum class Direction { forward, backward };
-
 struct ChannelProblem {
   int64_t samples;
   int64_t channels;

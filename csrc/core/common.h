@@ -40,6 +40,8 @@ FASTNORM_INLINE constexpr T round_up(T a, U multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+enum class Direction { forward, backward };
+
 // Carries a type into a generic lambda.
 template <class T>
 struct Type {

@@ -56,10 +56,10 @@ struct alignas(sizeof(Real) > 16 ? sizeof(Real) : 16) Moments {
   }
 
   FASTNORM_INLINE Statistic statistic(float eps) const {
-    const Real share = Real(1) / greater(count, Real(1));
-    const Real rest = sum * share;
+    const Real values = greater(count, Real(1));
+    const Real rest = sum / values;  // a true division is exact for constant values
     const float mean = static_cast<float>(centre + rest);
-    const Real variance = squares * share - rest * rest;
+    const Real variance = rough_quotient(squares, values) - rest * rest;
     // Written so that a NaN variance stays NaN.
     return Statistic::of(mean, static_cast<float>(rest - (mean - centre)),
                          variance < 0 ? 0.0f : static_cast<float>(variance), eps);

@@ -142,6 +142,11 @@ class Forward {
 struct ChannelTotals {
   std::vector<double> bias;
   std::vector<double> weight;
+
+  void resize(int64_t channels) {
+    bias.resize(channels);
+    weight.resize(channels);
+  }
 };
 
 class Backward {
@@ -224,8 +229,7 @@ class Backward {
 
   // From the raw sums of whole statistics to their feedback and their share of the totals.
   void combine(const Range& slots, const SlotSums raw, ChannelTotals& totals) {
-    totals.bias.resize(problem_.channels);
-    totals.weight.resize(problem_.channels);
+    totals.resize(problem_.channels);
     const float count = call_.count();
     for_stretches(problem_, slots, [&](const Stretch& at) {
       const Statistic statistic = call_.statistics[at.statistic];
@@ -278,6 +282,7 @@ class Backward {
   void finish_parameters() {
     const int64_t channels = problem_.channels;
     ChannelTotals& all = totals_[0];
+    all.resize(channels);  // the first worker may have had no tile
     for (auto own = totals_.begin() + 1; own != totals_.end(); ++own) {
       for (size_t c = 0; c < own->bias.size(); ++c) {
         all.bias[c] += own->bias[c];

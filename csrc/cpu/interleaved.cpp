@@ -7,40 +7,14 @@
 #include <numeric>
 #include <vector>
 
-#include "cpu/arrays.h"
+#include "cpu/bands.h"
 #include "cpu/steps.h"
 
 namespace fastnorm::cpu {
 namespace {
 
-// More rows would amortize more, but with a power-of-two pitch they share one set of the L1 cache.
-constexpr int kBandRows = 4;
-
 // Rows that are summed in float32 before the total goes on in double.
 constexpr int64_t kBlockRows = 256 * kBandRows;
-
-struct Matrix {
-  int64_t start;
-  int64_t pitch;
-  int64_t rows;
-  int64_t width;
-};
-
-// Calls `body(offset, column, rows, lanes)` for each vector of columns in each band, where `offset`
-// is the top row's and `rows` is a compile-time constant.
-template <class Body>
-FASTNORM_INLINE void for_bands(const Matrix& matrix, Body body) {
-  int64_t row = 0;
-  const auto bands = [&](auto rows) FASTNORM_LAMBDA {
-    for (; row + rows <= matrix.rows; row += rows) {
-      const int64_t start = matrix.start + row * matrix.pitch;
-      for_vectors(matrix.width, [&](int64_t column, auto lanes)
-                                    FASTNORM_LAMBDA { body(start + column, column, rows, lanes); });
-    }
-  };
-  bands(std::integral_constant<int, kBandRows>{});
-  bands(std::integral_constant<int, 1>{});
-}
 
 template <class X, class Y>
 class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
@@ -62,7 +36,12 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
     const int64_t group = problem_.group_channels(), statistics = box.slots.count / group;
     bool first = true;
     for_blocks(box, [&](const Matrix& block) {
-      column_moments(block, this->template result_to_prefetch<Y>(box));
+      const Y* const y = this->template result_to_prefetch<Y>(box);
+      column_moments(x_, block, columns_,
+                     [=, x = x_, ahead = lookahead(block)](int64_t offset) FASTNORM_LAMBDA {
+                       prefetch(x, offset + ahead);
+                       if (y) prefetch_to_write(y, offset);
+                     });
       for (int64_t column = 0; column < block.width; first = false) {
         for (int64_t s = 0; s < statistics; ++s, column += group) {
           const Moments<double> part = merge_columns({column, group}, block.rows);
@@ -103,23 +82,18 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
       const int64_t ahead = box.ahead ? box.ahead : lookahead(block);
       const bool prefetches = box.ahead || box.far;
       const bool cold_result = box.far && !box.ahead && !box.streamed;
-      const bool streamed = box.streamed && elements_to_next_line(step.result + block.start) == 0 &&
-                            block.pitch * sizeof(*step.result) % kLineBytes == 0;
+      const bool streamed = box.streamed && on_lines(step.result + block.start, block.pitch);
       for_bands(block, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
         const auto map =
             Step::map(maps, [&](const float* array) { return load(array + column, All{}); });
-        const auto walk = [&](auto how) FASTNORM_LAMBDA {
+        with_store(lanes, streamed, [&](auto how) FASTNORM_LAMBDA {
 #pragma GCC unroll 8
           for (int row = 0; row < decltype(rows)::value; ++row) {
             if (prefetches) step.prefetch(offset + row * block.pitch + ahead);
             if (cold_result) prefetch_to_write(step.result, offset + row * block.pitch + ahead);
             step(map, offset + row * block.pitch, how);
           }
-        };
-        if constexpr (std::is_same_v<decltype(lanes), All>) {
-          if (streamed) return walk(Streamed{});
-        }
-        walk(lanes);
+        });
       });
     });
   }
@@ -159,49 +133,6 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
     }
   }
 
-  // Leaves each column's centre, sum and squares in `columns_`. The first band is taken about the
-  // first row, and every later one about the mean so far.
-  void column_moments(const Matrix block, const Y* y) {
-    const X* const x = x_;
-    float *const centres = columns_[0], *const sums = columns_[1], *const squares = columns_[2];
-    for_vectors(block.width, [&](int64_t column, auto lanes) FASTNORM_LAMBDA {
-      store(centres + column, load(x + block.start + column, lanes), All{});
-      store(sums + column, Vec{}, All{});
-      store(squares + column, Vec{}, All{});
-    });
-    const int64_t ahead = lookahead(block);
-    for (int64_t done = 0; done < block.rows;) {
-      const int64_t count = lesser(greater<int64_t>(3 * done, kBandRows), block.rows - done);
-      const Matrix part = {block.start + done * block.pitch, block.pitch, count, block.width};
-      for_bands(part, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
-        const Vec centre = load(centres + column, All{});
-        Vec sum = {}, square = {};
-#pragma GCC unroll 8
-        for (int row = 0; row < decltype(rows)::value; ++row, offset += part.pitch) {
-          prefetch(x, offset + ahead);
-          if (y) prefetch_to_write(y, offset);
-          const Vec deviation = load(x + offset, lanes) - centre;
-          sum = row ? sum + deviation : deviation;
-          square += deviation * deviation;
-        }
-        store(sums + column, load(sums + column, All{}) + sum, All{});
-        store(squares + column, load(squares + column, All{}) + square, All{});
-      });
-      done += count;
-      for (int64_t column = 0; column < block.width; column += kLanes) {
-        const Moments<Vec> moved = column_vector(column, done).centred();
-        store(centres + column, moved.centre, All{});
-        store(sums + column, moved.sum, All{});
-        store(squares + column, moved.squares, All{});
-      }
-    }
-  }
-
-  FASTNORM_INLINE Moments<Vec> column_vector(int64_t column, int64_t rows) const {
-    return {splat(static_cast<float>(rows)), load(columns_[0] + column, All{}),
-            load(columns_[1] + column, All{}), load(columns_[2] + column, All{})};
-  }
-
   Moments<double> merge_columns(const Range& columns, int64_t rows) const {
     const float* centres = columns_[0] + columns.first;
     if (columns.count == 1) {
@@ -218,7 +149,8 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
     });
     const float centre = *centres + sum(excess) / static_cast<float>(columns.count);
     for_vectors(columns.count, [&](int64_t i, auto lanes) FASTNORM_LAMBDA {
-      const Moments<Vec> moved = column_vector(columns.first + i, rows).about(splat(centre));
+      const Moments<Vec> moved =
+          column_vector(columns_, columns.first + i, rows).about(splat(centre));
       sums += only(moved.sum, lanes);
       squares += only(moved.squares, lanes);
     });

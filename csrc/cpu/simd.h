@@ -73,4 +73,19 @@ FASTNORM_INLINE int64_t elements_to_next_line(const T* p) {
   return -reinterpret_cast<uintptr_t>(p) % kLineBytes / sizeof(T);
 }
 
+// Calls `body(how)`, where a whole vector is streamed if that is asked for.
+template <class Lanes, class Body>
+FASTNORM_INLINE void with_store(Lanes lanes, bool streamed, Body body) {
+  if constexpr (std::is_same_v<Lanes, All>) {
+    if (streamed) return body(Streamed{});
+  }
+  body(lanes);
+}
+
+// Whether runs that start at `first`, `pitch` apart, all start on a cache line.
+template <class T>
+bool on_lines(const T* first, int64_t pitch) {
+  return elements_to_next_line(first) == 0 && pitch * sizeof(T) % kLineBytes == 0;
+}
+
 }  // namespace fastnorm::cpu

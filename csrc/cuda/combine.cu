@@ -86,6 +86,19 @@ FASTNORM_DEVICE void sum_columns(int64_t rows, int64_t columns, int64_t block, T
   if (threadIdx.x < kColumns && column < columns) finish(column, sum);
 }
 
+template <class Finish>
+FASTNORM_DEVICE void sum_over_rows(const Sums* sums, int64_t rows, int64_t columns, Finish finish) {
+  sum_columns(
+      rows, columns, blockIdx.x,
+      [&](int64_t i) {
+        const Sums value = load_record(sums + i);
+        return Pair{value.bias, value.weight};
+      },
+      [&](int64_t column, const Pair& sum) {
+        finish(column, Sums{static_cast<float>(sum.first), static_cast<float>(sum.second)});
+      });
+}
+
 __global__ void __launch_bounds__(kBlockThreads)
     statistics(const __grid_constant__ ChannelForward call, const MomentTerms terms,
                const Teams teams) {
@@ -126,15 +139,8 @@ __global__ void __launch_bounds__(kBlockThreads)
     gradients(const __grid_constant__ ChannelBackward call, const Sums* sums, int64_t rows,
               int64_t parameter_blocks, const Teams teams, Feedback* feedback) {
   if (blockIdx.x < parameter_blocks) {
-    sum_columns(
-        rows, call.problem.channels, blockIdx.x,
-        [&](int64_t i) {
-          const Sums value = load_record(sums + i);
-          return Pair{value.bias, value.weight};
-        },
-        [&](int64_t channel, const Pair& sum) {
-          call.finish(channel, {static_cast<float>(sum.first), static_cast<float>(sum.second)});
-        });
+    sum_over_rows(sums, rows, call.problem.channels,
+                  [&](int64_t channel, const Sums& total) { call.finish(channel, total); });
   } else {
     merge_teams<Sums>(
         teams, blockIdx.x - parameter_blocks,
@@ -146,6 +152,34 @@ __global__ void __launch_bounds__(kBlockThreads)
           feedback[s] = Feedback::of(weighted, call.statistics[s], call.count());
         });
   }
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    layer_statistics(const __grid_constant__ LayerForward call, const Moments<float>* partials,
+                     const Teams teams) {
+  merge_teams<Moments<float>>(
+      teams, blockIdx.x,
+      [&](int64_t s, int64_t i) { return load_record(partials + i * teams.outputs + s); },
+      [&](int64_t s, const Moments<float>& moments) {
+        store_record(call.statistics + s, moments.statistic(call.eps));
+      });
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    layer_means(const __grid_constant__ LayerBackward call, const Sums* partials, const Teams teams,
+                Sums* means) {
+  merge_teams<Sums>(
+      teams, blockIdx.x,
+      [&](int64_t s, int64_t i) { return load_record(partials + i * teams.outputs + s); },
+      [&](int64_t s, const Sums& sums) { store_record(means + s, call.means(sums)); });
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    layer_gradients(const __grid_constant__ LayerBackward call, const Sums* sums, int64_t rows) {
+  sum_over_rows(sums, rows, call.problem.width, [&](int64_t column, const Sums& total) {
+    call.dweight.set(column, total.weight);
+    call.dbias.set(column, total.bias);
+  });
 }
 
 }  // namespace fastnorm::cuda::combine
@@ -179,6 +213,26 @@ void finish_backward(const Launcher& launch, const ChannelBackward& call, const 
       call.needs_parameters() ? ceil_div(problem.channels, kColumns) : 0;
   launch(gradients, {parameter_blocks + teams.blocks(), kBlockThreads, kColumnScratchBytes}, call,
          sums, rows, parameter_blocks, teams, feedback);
+}
+
+void merge_statistics(const Launcher& launch, const LayerForward& call,
+                      const Moments<float>* partials, int64_t parts) {
+  const Teams teams = Teams::of(call.problem.statistics(), parts);
+  launch(layer_statistics, {teams.blocks(), kBlockThreads, kTeamScratchBytes}, call, partials,
+         teams);
+}
+
+void merge_means(const Launcher& launch, const LayerBackward& call, const Sums* partials,
+                 int64_t parts, Sums* means) {
+  const Teams teams = Teams::of(call.problem.statistics(), parts);
+  launch(layer_means, {teams.blocks(), kBlockThreads, kTeamScratchBytes}, call, partials, teams,
+         means);
+}
+
+void sum_parameters(const Launcher& launch, const LayerBackward& call, const Sums* sums,
+                    int64_t rows) {
+  const int64_t blocks = ceil_div(call.problem.width, kColumns);
+  launch(layer_gradients, {blocks, kBlockThreads, kColumnScratchBytes}, call, sums, rows);
 }
 
 }  // namespace fastnorm::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/channel_norm.h"
+#include "core/layer_norm.h"
 #include "cuda/launch.cuh"
 
 namespace fastnorm::cuda {
@@ -28,5 +29,17 @@ void merge_sums(const Launcher& launch, const ChannelBackward& call, const Sums*
 // `feedback`, if that is given; the rows are then the sets.
 void finish_backward(const Launcher& launch, const ChannelBackward& call, const Sums* sums,
                      int64_t rows, Feedback* feedback);
+
+// Merges partials[part][statistic] and stores the statistics.
+void merge_statistics(const Launcher& launch, const LayerForward& call,
+                      const Moments<float>* partials, int64_t parts);
+
+// From partials[part][statistic] to what LayerBackward::means gives for each statistic.
+void merge_means(const Launcher& launch, const LayerBackward& call, const Sums* partials,
+                 int64_t parts, Sums* means);
+
+// From sums[rows][width] to the parameters' gradients.
+void sum_parameters(const Launcher& launch, const LayerBackward& call, const Sums* sums,
+                    int64_t rows);
 
 }  // namespace fastnorm::cuda

@@ -1,7 +1,7 @@
 // Plain descriptions of how work is laid over threads: written by the plan, read by the kernels.
 #pragma once
 
-#include "core/common.h"
+#include "core/divisor.h"
 
 namespace fastnorm::cuda {
 
@@ -10,27 +10,11 @@ constexpr int kWarp = 32;
 // The most threads in any block. At this size even 255 registers per thread can be launched.
 constexpr int kBlockThreads = 256;
 
+// The shared memory that any block on any device can have.
+constexpr int kSharedWithoutOptIn = 48 * 1024;
+
 // The widest global access.
 constexpr int kVectorBytes = 16;
-
-// Division of a value below 2^31 by a constant, as one multiplication and a shift.
-struct Divisor {
-  uint32_t value;
-  uint32_t multiplier;
-  uint32_t shift;
-
-  static Divisor of(int64_t value) {
-    uint32_t shift = 0;
-    while ((int64_t{1} << shift) < value) ++shift;
-    const uint64_t excess = (uint64_t{1} << shift) - value;
-    return {static_cast<uint32_t>(value), static_cast<uint32_t>((excess << 32) / value + 1), shift};
-  }
-
-  FASTNORM_INLINE int divide(int dividend) const {
-    const uint32_t n = dividend;
-    return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift;
-  }
-};
 
 struct Grid {
   int64_t blocks;

@@ -50,8 +50,6 @@ class Launcher {
   }
 
  private:
-  static constexpr int kSharedWithoutOptIn = 48 * 1024;
-
   cudaStream_t stream_;
   Device device_;
 };

@@ -22,6 +22,10 @@ FASTNORM_DEVICE T* shared_memory(int byte_offset = 0) {
   return reinterpret_cast<T*>(reinterpret_cast<char*>(fastnorm_shared) + byte_offset);
 }
 
+// Elements per vector, for kernels whose widest tensor is of T.
+template <class T>
+constexpr int kLanesOf = kVectorBytes / sizeof(T);
+
 // An array in shared memory for threads that each own a few neighbouring entries. Permuting within
 // groups of eight spreads their power-of-two strides over the banks. Its size is a multiple of 8.
 template <class T>
@@ -66,17 +70,28 @@ struct alignas(sizeof(T) * N) Pack {
 
   FASTNORM_DEVICE static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
 
-  // Element by element, at any alignment. Elements from `count` on are zero.
-  FASTNORM_DEVICE static Pack gather(const T* from, int count) {
+  // Element by element, at any alignment. Those outside `first` up to `end` are zero.
+  FASTNORM_DEVICE static Pack gather(const T* from, int first, int end) {
     Pack pack = {};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (i >= count) continue;
+      if (i < first || i >= end) continue;
       if constexpr (kPairs) {
         pack.words[i / 2] |= uint32_t{from[i].bits} << i % 2 * 16;
       } else {
         pack.words[i] = __float_as_uint(from[i]);
       }
+    }
+    return pack;
+  }
+
+  FASTNORM_DEVICE Pack only(int first, int end) const {
+    Pack pack = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i < first || i >= end) continue;
+      const int w = kPairs ? i / 2 : i;
+      pack.words[w] |= words[w] & (kPairs ? 0xffffu << i % 2 * 16 : ~0u);
     }
     return pack;
   }

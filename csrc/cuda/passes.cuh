@@ -65,8 +65,8 @@ struct GlobalSource {
     if (is_whole(offset)) return load<N>(offset);
     const int count = static_cast<int>(lesser<int64_t>(size - offset, N));
     Vector<Pass, N> vector = {};
-    if (!(Pass::kBackward && skip_x)) vector.x = Pack<X, N>::gather(x + offset, count);
-    if constexpr (Pass::kBackward) vector.dy = Pack<Y, N>::gather(dy + offset, count);
+    if (!(Pass::kBackward && skip_x)) vector.x = Pack<X, N>::gather(x + offset, 0, count);
+    if constexpr (Pass::kBackward) vector.dy = Pack<Y, N>::gather(dy + offset, 0, count);
     return vector;
   }
 };
@@ -135,7 +135,7 @@ struct Forward {
   using Partial = Moments<float>;
   using Map = OutputMap<float>;
   static constexpr bool kBackward = false;
-  static constexpr int kLanes = kVectorBytes / sizeof(Y);
+  static constexpr int kLanes = kLanesOf<Y>;
 
   ChannelForward call;
   GlobalSource<Forward> source;
@@ -226,7 +226,7 @@ struct Backward {
   using Partial = Sums;
   using Map = GradientMap<float>;
   static constexpr bool kBackward = true;
-  static constexpr int kLanes = kVectorBytes / sizeof(Y);
+  static constexpr int kLanes = kLanesOf<Y>;
 
   ChannelBackward call;
   GlobalSource<Backward> source;

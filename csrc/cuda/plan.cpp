@@ -2,32 +2,14 @@
 // what it was derived from.
 #include "cuda/plan.h"
 
-#include <algorithm>
-#include <numeric>
+#include "cuda/limits.h"
 
 namespace fastnorm::cuda {
 namespace {
 
-constexpr int64_t KiB = 1024;
-
-// An H100 moves this much in under a microsecond, less than a launch costs. Below it the plan takes
-// the fewest launches, above it every multiprocessor gets work.
-constexpr int64_t kSmallTensorBytes = 2'000'000;
-
-// A cache line, and a sector of it: the units in which memory is requested and moved.
-constexpr int64_t kLineBytes = 128;
-constexpr int64_t kSectorBytes = 32;
-
 // Small tiles are joined up to this size, which pays for the combine step and still leaves six
 // blocks on an H100 multiprocessor, so that some load while others compute.
 constexpr int64_t kGoodTileBytes = 32 * KiB;
-
-// A tile of 64 KiB, widened to whole vectors and with its scratch, is read once even where only one
-// block is then resident.
-constexpr int64_t kAlwaysOnChipBytes = 96 * KiB;
-
-// The driver's share of shared memory for each resident block.
-constexpr int64_t kReservedSharedBytes = 1 * KiB;
 
 // Blocks per multiprocessor that a streaming kernel aims for: a few waves, to even out the tail.
 constexpr int64_t kStreamingBlocks = 12;
@@ -41,12 +23,6 @@ constexpr int64_t kInterleavedApplyVectors = 16;
 
 // Bounds the maps that a planar apply block keeps in shared memory to 16 KiB.
 constexpr int64_t kMostPlanesPerChunk = 1024;
-
-int64_t next_power_of_two(int64_t value) {
-  int64_t power = 1;
-  while (power < value) power *= 2;
-  return power;
-}
 
 class Planner {
  public:
@@ -73,12 +49,6 @@ class Planner {
   static constexpr int64_t kMapBytes = sizeof(GradientMap<float>);
   static_assert(sizeof(OutputMap<float>) == kMapBytes);
 
-  // Two resident blocks let one load while the other computes.
-  int64_t on_chip_bytes() const {
-    const int64_t half = device_.shared_per_multiprocessor / 2 - kReservedSharedBytes;
-    return std::min<int64_t>(std::max(half, kAlwaysOnChipBytes), device_.shared_per_block);
-  }
-
   static int threads_for(int64_t vectors) {
     return std::clamp<int64_t>(next_power_of_two(ceil_div(vectors, 4)), kWarp, kBlockThreads);
   }
@@ -88,20 +58,18 @@ class Planner {
   bool adopt_tiles(int64_t tiles, int threads, int64_t elements, int64_t statistics,
                    int64_t partials, TileMemory& memory) {
     const int64_t slots = statistics * problem_.group_channels();
-    int64_t bytes = round_up(elements * x_bytes_, kVectorBytes);
-    const auto reserve = [&](int64_t size) {
-      const int64_t offset = bytes;
-      bytes += round_up(size, kVectorBytes);
-      return static_cast<int>(offset);
-    };
-    memory.dy = reserve(elements * dy_bytes_);
-    memory.work =
-        reserve(std::max(round_up(partials, 8) * partial_bytes_, round_up(slots, 8) * kMapBytes));
-    memory.totals = reserve(backward_ ? slots * sizeof(Sums) : 0);
-    memory.results = reserve(statistics * (backward_ ? sizeof(Feedback) : sizeof(Statistic)));
-    if (bytes > on_chip_bytes() || (!small_ && tiles < device_.multiprocessors)) return false;
+    SharedLayout layout;
+    layout.reserve(elements * x_bytes_);
+    memory.dy = layout.reserve(elements * dy_bytes_);
+    memory.work = layout.reserve(
+        std::max(round_up(partials, 8) * partial_bytes_, round_up(slots, 8) * kMapBytes));
+    memory.totals = layout.reserve(backward_ ? slots * sizeof(Sums) : 0);
+    memory.results =
+        layout.reserve(statistics * (backward_ ? sizeof(Feedback) : sizeof(Statistic)));
+    if (layout.bytes > on_chip_bytes(device_) || (!small_ && tiles < device_.multiprocessors))
+      return false;
     plan_.read_once = true;
-    plan_.read_once_grid = {tiles, threads, static_cast<int>(bytes)};
+    plan_.read_once_grid = {tiles, threads, static_cast<int>(layout.bytes)};
     return true;
   }
 
@@ -110,7 +78,7 @@ class Planner {
   template <class Attempt>
   bool choose_tile(int64_t run_bytes, int64_t tile_bytes, int64_t unit, int64_t available,
                    Attempt attempt) {
-    if (tile_bytes > on_chip_bytes()) return false;
+    if (tile_bytes > on_chip_bytes(device_)) return false;
     const auto covering = [&](int64_t bytes, int64_t multiple) {
       return std::min(round_up(ceil_div(bytes, run_bytes), multiple), available);
     };
@@ -131,22 +99,17 @@ class Planner {
     return false;
   }
 
-  // The vectors that a run of `length` elements can touch, if it starts at a multiple of `step`.
-  int64_t window(int64_t length, int64_t step) const {
-    return ceil_div(length + lanes_ - std::gcd(step, lanes_), lanes_);
-  }
-
   // Cuts `cells` planar cells into parts, so that `threads` threads take about `vectors` each.
   PlanarTeams planar_teams(int64_t vectors) const {
     const int64_t rows = problem_.set_samples();
     const int64_t length = problem_.positions * (backward_ ? 1 : problem_.group_channels());
-    const int64_t row_vectors = window(length, length);
+    const int64_t row_vectors = window(length, length, lanes_);
     // Short rows get a narrow team, so that a warp reads neighbouring cells.
     const int64_t team = std::min<int64_t>(next_power_of_two(row_vectors), kWarp);
     const int64_t pieces = ceil_div(row_vectors, team * vectors);
     const int64_t part_length =
         pieces == 1 ? length : round_up(ceil_div(length, pieces), team * lanes_);
-    const int64_t part_vectors = std::max(window(part_length, length), team);
+    const int64_t part_vectors = std::max(window(part_length, length, lanes_), team);
     const int64_t part_rows =
         ceil_div(rows, ceil_div(rows, std::max<int64_t>(team * vectors / part_vectors, 1)));
     const int64_t length_parts = ceil_div(length, part_length);
@@ -171,7 +134,7 @@ class Planner {
 
       PlanarReadOnce& kernel = plan_.planar.read_once;
       const int64_t length = count * run;
-      const int64_t vectors = window(length, rows > 1 ? std::gcd(length, pitch) : length);
+      const int64_t vectors = window(length, rows > 1 ? std::gcd(length, pitch) : length, lanes_);
       const int64_t shared_pitch =
           vectors * lanes_ + (pitch % lanes_ ? lanes_ + pitch % lanes_ : 0);
       const int threads = threads_for(rows * vectors);
@@ -191,7 +154,7 @@ class Planner {
     const bool enough_cells = cells * kWarp >= threads;
     PlanarTeams teams = planar_teams(enough_cells ? kMostReduceVectors : vectors_per_thread + 1);
     while (teams.team > 1 && cells * teams.parts * teams.team > threads) teams.team /= 2;
-    teams.window = Divisor::of(window(teams.part_length, teams.length));
+    teams.window = Divisor::of(window(teams.part_length, teams.length, lanes_));
     return teams;
   }
 
@@ -255,7 +218,7 @@ class Planner {
     plan_.tile_sets = 1;
     return choose_tile(group * x_bytes_, tile_bytes, unit, problem_.groups, [&](int64_t count) {
       const int64_t columns = count * group * fold();
-      if (columns > on_chip_bytes()) return false;
+      if (columns > on_chip_bytes(device_)) return false;
       const int threads = threads_for(rows * columns / lanes_);
       InterleavedReadOnce& kernel = plan_.interleaved.read_once;
       kernel.strips = strips(columns, rows);

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from fastnorm import _reference
-from fastnorm._ops.route import EAGER, TRACED, call, direct_apply, route, transformed
+from fastnorm._ops.gradients import (
+    differentiated_again,
+    in_own_dtypes,
+    needs_gradients,
+    save,
+    wanted_dtypes,
+)
+from fastnorm._ops.route import EAGER, TRACED, call, direct_apply, route
 from fastnorm._ops.schemas import library, ops
 
 _forward = ops.channel_norm_.default._op
@@ -37,7 +44,7 @@ def channel_norm(
 ) -> Tensor:
     way = route(x)
     if way is EAGER:
-        if torch.is_grad_enabled() and _any_requires_grad(x, weight, bias):
+        if needs_gradients(x, weight, bias):
             y = _apply_eager(x, weight, bias, norm)
         else:
             y = run_forward(x, weight, bias, norm)[0]
@@ -46,14 +53,6 @@ def channel_norm(
     else:
         y = plain(x, weight, bias, norm)
     return y if y.dtype is norm.dtype else y.to(norm.dtype)
-
-
-def _any_requires_grad(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    return (
-        x.requires_grad
-        or (weight is not None and weight.requires_grad)
-        or (bias is not None and bias.requires_grad)
-    )
 
 
 def run_forward(
@@ -71,31 +70,6 @@ def run_forward(
     return call(_forward, *tensors, *options)
 
 
-def save(
-    ctx: Any,
-    inputs: tuple[Tensor, Tensor | None, Tensor | None],
-    statistics: Tensor,
-    options: tuple[int, bool, bool],
-    eps: float,
-) -> None:
-    """`options` are the groups, whether across the batch, and whether frozen."""
-    x, weight, bias = inputs
-    ctx.save_for_backward(x, weight, statistics)
-    ctx.options = options
-    ctx.eps = eps
-    ctx.dtypes = (None if weight is None else weight.dtype, None if bias is None else bias.dtype)
-
-
-def wanted_dtypes(ctx: Any) -> tuple[torch.dtype | None, torch.dtype | None]:
-    """How the backward operator is asked for the gradients of weight and bias."""
-    needs = ctx.needs_input_grad
-    return ctx.dtypes[0] if needs[1] else None, ctx.dtypes[1] if needs[2] else None
-
-
-def differentiated_again() -> bool:
-    return torch.is_grad_enabled() or transformed()
-
-
 def plain_gradients(
     ctx: Any, dy: Tensor, gather: _reference.Gather | None = None
 ) -> tuple[Tensor | None, ...]:
@@ -108,8 +82,7 @@ def plain_gradients(
     gradients = _reference.channel_norm_backward(
         dy, centred, weight, ctx.eps, across_batch, frozen, gather
     )
-    dtypes = (x.dtype if ctx.needs_input_grad[0] else None, *wanted_dtypes(ctx))
-    return tuple(g.to(dtype) if dtype else None for g, dtype in zip(gradients, dtypes, strict=True))
+    return in_own_dtypes(ctx, x, gradients)
 
 
 def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

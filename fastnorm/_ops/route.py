@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import get_dynamic_layer_stack_depth
 from torch.autograd import forward_ad
 
 from fastnorm import _native
@@ -22,7 +21,7 @@ _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 def transformed() -> bool:
     """Whether tensors may carry tangents or batch dimensions that an operator would drop."""
-    return forward_ad._current_level >= 0 or get_dynamic_layer_stack_depth() > 0
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def route(x: Tensor) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor, distributed
 
 from fastnorm._ops import channel
 from fastnorm._ops.channel import ChannelNorm
+from fastnorm._ops.gradients import differentiated_again, save, wanted_dtypes
 from fastnorm._ops.route import REFERENCE, call, route
 from fastnorm._ops.schemas import ops
 from fastnorm._reference import Gather
@@ -47,13 +48,13 @@ class _Synchronized(torch.autograd.Function):
     ) -> Tensor:
         gathered = _gather(call(ops.channel_moments, x, norm.groups), peers)
         y, statistics = channel.run_forward(x, weight, bias, norm, gathered)
-        channel.save(ctx, (x, weight, bias), statistics, (norm.groups, True, False), norm.eps)
+        save(ctx, (x, weight, bias), statistics, (norm.groups, True, False), norm.eps)
         ctx.peers = peers
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if channel.differentiated_again():
+        if differentiated_again():
             return (
                 *channel.plain_gradients(ctx, dy, _differentiable_gather(ctx.peers)),
                 None,
@@ -62,7 +63,7 @@ class _Synchronized(torch.autograd.Function):
         # The parameters' gradients stay this process's own: DistributedDataParallel averages them.
         needs_dx = ctx.needs_input_grad[0]
         tensors, backward = (dy, *ctx.saved_tensors), ops.channel_norm_backward
-        dtypes = channel.wanted_dtypes(ctx)
+        dtypes = wanted_dtypes(ctx)
         dx, dweight, dbias, sums = call(
             backward, *tensors, None, *ctx.options, False, *dtypes, needs_dx
         )

@@ -1,0 +1,82 @@
+// Walks over a matrix in bands of a few rows, for the interleaved, rows and columns families.
+#pragma once
+
+#include "core/moments.h"
+#include "cpu/arrays.h"
+
+namespace fastnorm::cpu {
+
+// More rows would amortize more, but with a power-of-two pitch they share one set of the L1 cache.
+constexpr int kBandRows = 4;
+
+struct Matrix {
+  int64_t start;
+  int64_t pitch;
+  int64_t rows;
+  int64_t width;
+};
+
+// Calls `body(first row, rows)` for each band, where `rows` is a compile-time constant.
+template <class Body>
+FASTNORM_INLINE void for_band_sizes(int64_t rows, Body body) {
+  int64_t row = 0;
+  for (; row + kBandRows <= rows; row += kBandRows)
+    body(row, std::integral_constant<int, kBandRows>{});
+  for (; row < rows; ++row) body(row, std::integral_constant<int, 1>{});
+}
+
+// Calls `body(offset, column, rows, lanes)` for each vector of columns in each band, where `offset`
+// is the top row's.
+template <class Body>
+FASTNORM_INLINE void for_bands(const Matrix& matrix, Body body) {
+  for_band_sizes(matrix.rows, [&](int64_t row, auto rows) FASTNORM_LAMBDA {
+    const int64_t start = matrix.start + row * matrix.pitch;
+    for_vectors(matrix.width, [&](int64_t column, auto lanes)
+                                  FASTNORM_LAMBDA { body(start + column, column, rows, lanes); });
+  });
+}
+
+// Some columns of what column_moments leaves.
+FASTNORM_INLINE Moments<Vec> column_vector(const Arrays& columns, int64_t column, int64_t rows) {
+  return {splat(static_cast<float>(rows)), load(columns[0] + column, All{}),
+          load(columns[1] + column, All{}), load(columns[2] + column, All{})};
+}
+
+// Leaves each column's centre, sum and squares in three arrays. The first band is taken about the
+// first row, and every later one about the mean so far.
+// `touch(offset)` is called for each vector, to prefetch.
+template <class X, class Touch>
+void column_moments(const X* x, const Matrix block, const Arrays& columns, Touch touch) {
+  float *const centres = columns[0], *const sums = columns[1], *const squares = columns[2];
+  for_vectors(block.width, [&](int64_t column, auto lanes) FASTNORM_LAMBDA {
+    store(centres + column, load(x + block.start + column, lanes), All{});
+    store(sums + column, Vec{}, All{});
+    store(squares + column, Vec{}, All{});
+  });
+  for (int64_t done = 0; done < block.rows;) {
+    const int64_t count = lesser(greater<int64_t>(3 * done, kBandRows), block.rows - done);
+    const Matrix part = {block.start + done * block.pitch, block.pitch, count, block.width};
+    for_bands(part, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
+      const Vec centre = load(centres + column, All{});
+      Vec sum = {}, square = {};
+#pragma GCC unroll 8
+      for (int row = 0; row < decltype(rows)::value; ++row, offset += part.pitch) {
+        touch(offset);
+        const Vec deviation = load(x + offset, lanes) - centre;
+        sum = row ? sum + deviation : deviation;
+        square += deviation * deviation;
+      }
+      store(sums + column, load(sums + column, All{}) + sum, All{});
+      store(squares + column, load(squares + column, All{}) + square, All{});
+    });
+    done += count;
+    for (int64_t column = 0; column < block.width; column += kLanes) {
+      const Moments<Vec> moved = column_vector(columns, column, done).centred();
+      store(centres + column, moved.centre, All{});
+      store(sums + column, moved.sum, All{});
+      store(squares + column, moved.squares, All{});
+    }
+  }
+}
+
+}  // namespace fastnorm::cpu

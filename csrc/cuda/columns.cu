@@ -1,0 +1,300 @@
+// The columns family: one statistic per position, across the planes of the channels.
+//
+// A block copies a run of positions from each of its channels to shared memory. Threads lie side by
+// side on the run, a vector each, and walk down the channels, so each position's sums and
+// coefficients stay in registers. A thread reads only what it staged itself. Where planes start at
+// different places in a vector, a thread's channels are so far apart that they all start alike.
+//
+// Each tensor is read once, or twice where the channels are split into parts (see Stage).
+#include "cuda/layer.cuh"
+
+namespace fastnorm::cuda::columns {
+
+// One thread's place in the problem.
+template <int kLanes>
+struct Seat {
+  const ColumnsPlan& plan;
+  int part;
+  int64_t tile;  // among all samples'
+  int64_t first_statistic;
+  int64_t first_channel;
+  int positions;
+  int channels;
+  int down;       // threads on different channels
+  int first_row;  // the thread's first channel, in the block
+  int lead;       // the position of its vector's first element, in the block
+  int64_t start;  // that element's offset
+  int64_t step;   // to its next channel
+  Cover<kLanes> cover;
+
+  FASTNORM_DEVICE Seat(const LayerProblem& problem, const ColumnsPlan& plan) : plan(plan) {
+    const uint32_t tiles = plan.tiles, block = blockIdx.x / tiles;
+    part = block % plan.parts;
+    const int64_t sample = block / plan.parts,
+                  position = int64_t{blockIdx.x % tiles} * plan.positions;
+    tile = sample * tiles + blockIdx.x % tiles;
+    first_statistic = sample * problem.inner + position;
+    first_channel = int64_t{part} * plan.channels;
+    positions = static_cast<int>(lesser<int64_t>(plan.positions, problem.inner - position));
+    channels = static_cast<int>(lesser<int64_t>(plan.channels, problem.width - first_channel));
+    down = blockDim.x / plan.across;
+    first_row = threadIdx.x / plan.across;
+    const int64_t run =
+        (sample * problem.width + first_channel + first_row) * problem.inner + position;
+    lead = threadIdx.x % plan.across * kLanes - static_cast<int>(run & (kLanes - 1));
+    start = run + lead;
+    step = down * problem.inner;
+    cover = Cover<kLanes>::of(lead, positions);
+  }
+
+  // Calls `body(channel in the block, index of the staged vector, offset)` down the channels.
+  template <class Body>
+  FASTNORM_DEVICE void for_channels(Body body) const {
+    if (!cover.any()) return;
+    int index = threadIdx.x;
+    int64_t offset = start;
+#pragma unroll 2
+    for (int c = first_row; c < channels; c += down, index += blockDim.x, offset += step) {
+      body(c, index, offset);
+    }
+  }
+
+  template <class T>
+  FASTNORM_DEVICE void stage(const Input<T, kLanes>& input, Pack<T, kLanes>* tile) const {
+    for_channels([&](int, int index, int64_t offset) {
+      input.stage(tile + index, offset, cover.first, cover.end);
+    });
+  }
+
+  // The block calls `body(position)` once for each of its positions.
+  template <class Body>
+  FASTNORM_DEVICE void for_positions(Body body) const {
+#pragma unroll 1
+    for (int position = threadIdx.x; position < positions; position += blockDim.x) body(position);
+  }
+
+  // Sums each position over the threads down the channels, and calls `finish(position, total)`.
+  // The whole block must call it, and needs a barrier before the next.
+  template <class Finish>
+  FASTNORM_DEVICE void sum_down(const Sums (&own)[kLanes], Finish finish) const {
+    const Swizzled<Sums> scratch = {shared_memory<Sums>(plan.scratch)};
+    const int pitch = plan.across * kLanes;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if (cover.has(i)) scratch[first_row * pitch + lead + i] = own[i];
+    }
+    __syncthreads();
+    merge_each<Sums>(
+        positions, down, [&](int position, int row) { return scratch[row * pitch + position]; },
+        finish);
+  }
+
+  // A per-position table's entries for the thread's vector; those outside the run are zero.
+  template <class T, class Body>
+  FASTNORM_DEVICE void fetch(const Swizzled<T>& table, Body body) const {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) body(i, cover.has(i) ? table[lead + i] : T{});
+  }
+};
+
+// The second of a block's two tables per position. The first is of statistics.
+template <class T, int kLanes>
+FASTNORM_DEVICE Swizzled<T> second_table(const ColumnsPlan& plan) {
+  return {shared_memory<T>(plan.results + round_up(plan.across * kLanes, 8) * sizeof(Statistic))};
+}
+
+template <class X, class Y>
+__global__ void __launch_bounds__(kBlockThreads, 3)
+    forward(const __grid_constant__ LayerForward call, const __grid_constant__ ColumnsPlan plan,
+            const __grid_constant__ Input<X, kLanesOf<Y>> x, Stage stage,
+            Moments<float>* partials) {
+  constexpr int kLanes = kLanesOf<Y>;
+  const Seat<kLanes> seat(call.problem, plan);
+  auto* const tile = shared_memory<Pack<X, kLanes>>();
+  seat.stage(x, tile);
+
+  auto* const parameters = shared_memory<Sums>(plan.parameters);
+  const Swizzled<Statistic> statistics = {shared_memory<Statistic>(plan.results)};
+#pragma unroll 1
+  for (int c = threadIdx.x; c < seat.channels && stage != Stage::reduce; c += blockDim.x) {
+    parameters[c] = {call.bias.get(seat.first_channel + c),
+                     call.weight.get(seat.first_channel + c, 1.0f)};
+  }
+  if (stage == Stage::apply) {
+    seat.for_positions([&](int position) {
+      statistics[position] = load_record(call.statistics + seat.first_statistic + position);
+    });
+  }
+  finish_staging();
+
+  if (stage != Stage::apply) {
+    // About a first estimate of the mean, which the sum of the deviations then corrects.
+    const Swizzled<float> estimates = second_table<float, kLanes>(plan);
+    const float count = static_cast<float>(seat.channels);
+    float centres[kLanes] = {};
+    const auto sum_deviations = [&](auto finish) {
+      Sums sums[kLanes] = {};
+      seat.for_channels([&](int, int index, int64_t) {
+        const Pack<X, kLanes> pack = tile[index];
+#pragma unroll
+        for (int i = 0; i < kLanes; ++i) {
+          const float deviation = pack[i] - centres[i];
+          sums[i] = merge(sums[i], {deviation, deviation * deviation});
+        }
+      });
+      seat.sum_down(sums, finish);
+      __syncthreads();
+    };
+    if (call.problem.centred) {
+      sum_deviations(
+          [&](int at, const Sums& sums) { estimates[at] = rough_quotient(sums.bias, count); });
+      seat.fetch(estimates, [&](int i, float estimate) { centres[i] = estimate; });
+    }
+    sum_deviations([&](int at, const Sums& sums) {
+      const float centre = call.problem.centred ? estimates[at] : 0.0f;
+      const Moments<float> moments = call.moments(count, centre, sums.bias, sums.weight);
+      const int64_t statistic = seat.first_statistic + at;
+      if (stage == Stage::reduce)
+        return store_record(partials + seat.part * call.problem.statistics() + statistic, moments);
+      statistics[at] = moments.statistic(call.eps);
+      store_record(call.statistics + statistic, statistics[at]);
+    });
+    if (stage == Stage::reduce) return;
+  }
+
+  Normalizer<float> normalize[kLanes];
+  seat.fetch(statistics, [&](int i, const Statistic& own) { normalize[i] = normalizer(own); });
+  seat.for_channels([&](int c, int index, int64_t offset) {
+    const Pack<X, kLanes> pack = tile[index];
+    const Sums own = parameters[c];
+    float values[kLanes];
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) values[i] = normalize[i](pack[i]) * own.weight + own.bias;
+    Pack<Y, kLanes>::of(values).store(static_cast<Y*>(call.y) + offset, seat.cover.first,
+                                      seat.cover.end);
+  });
+}
+
+template <class X, class Y>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    backward(const __grid_constant__ LayerBackward call, const __grid_constant__ ColumnsPlan plan,
+             const __grid_constant__ Input<X, kLanesOf<Y>> x,
+             const __grid_constant__ Input<Y, kLanesOf<Y>> dy, Stage stage,
+             const BackwardWorkspace workspace) {
+  constexpr int kLanes = kLanesOf<Y>;
+  const Seat<kLanes> seat(call.problem, plan);
+  auto* const xs = shared_memory<Pack<X, kLanes>>();
+  auto* const dys = shared_memory<Pack<Y, kLanes>>(plan.dy);
+  const bool reads_x = call.dx || call.dweight;
+  if (reads_x) seat.stage(x, xs);
+  seat.stage(dy, dys);
+
+  auto* const weights = shared_memory<float>(plan.parameters);
+  const Swizzled<Statistic> statistics = {shared_memory<Statistic>(plan.results)};
+  const Swizzled<Sums> means = second_table<Sums, kLanes>(plan);
+#pragma unroll 1
+  for (int c = threadIdx.x; c < seat.channels; c += blockDim.x) {
+    weights[c] = call.weight.get(seat.first_channel + c, 1.0f);
+  }
+  seat.for_positions([&](int position) {
+    statistics[position] = load_record(call.statistics + seat.first_statistic + position);
+    if (stage != Stage::apply) return;
+    means[position] = load_record(workspace.means + seat.first_statistic + position);
+  });
+  finish_staging();
+
+  Normalizer<float> normalize[kLanes];
+  seat.fetch(statistics, [&](int i, const Statistic& own) { normalize[i] = normalizer(own); });
+
+  if (stage != Stage::apply) {
+    // Every thread makes every step, since a channel's threads add up its parameters' gradients.
+    Sums sums[kLanes] = {};
+#pragma unroll 1
+    for (int top = 0, index = threadIdx.x; top < seat.channels;
+         top += seat.down, index += blockDim.x) {
+      const int c = top + seat.first_row;
+      Sums channel = {};
+      if (c < seat.channels && seat.cover.any()) {
+        const auto pack = reads_x ? seat.cover.keep(xs[index]) : Pack<X, kLanes>{};
+        const auto gradient = seat.cover.keep(dys[index]);
+        const float weight = weights[c];
+#pragma unroll
+        for (int i = 0; i < kLanes; ++i) {
+          const Sums term = {gradient[i], gradient[i] * normalize[i](pack[i])};
+          channel = merge(channel, term);
+          sums[i] = merge(sums[i], term.times(weight));
+        }
+      }
+      if (!workspace.parameters) continue;
+      channel = merge_team(channel, plan.across);
+      if (c < seat.channels && (threadIdx.x & (plan.across - 1)) == 0) {
+        store_record(workspace.parameters + seat.tile * call.problem.width + seat.first_channel + c,
+                     channel);
+      }
+    }
+    if (!call.dx) return;
+    seat.sum_down(sums, [&](int at, const Sums& total) {
+      if (stage == Stage::reduce) {
+        store_record(
+            workspace.partials + seat.part * call.problem.statistics() + seat.first_statistic + at,
+            total);
+      } else {
+        means[at] = call.means(total);
+      }
+    });
+    if (stage == Stage::reduce) return;
+    __syncthreads();
+  }
+
+  Sums own[kLanes];
+  seat.fetch(means, [&](int i, const Sums& value) { own[i] = value; });
+  seat.for_channels([&](int c, int index, int64_t offset) {
+    const Pack<X, kLanes> pack = xs[index];
+    const Pack<Y, kLanes> gradient = dys[index];
+    const float weight = weights[c];
+    float values[kLanes];
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      values[i] = normalize[i].input_gradient(gradient[i] * weight, normalize[i](pack[i]),
+                                              own[i].bias, own[i].weight);
+    }
+    Pack<X, kLanes>::of(values).store(static_cast<X*>(call.dx) + offset, seat.cover.first,
+                                      seat.cover.end);
+  });
+}
+
+}  // namespace fastnorm::cuda::columns
+
+namespace fastnorm::cuda {
+
+void run_columns(const LayerForward& call, Runtime& runtime) {
+  const Launcher launch(runtime);
+  const LayerProblem& problem = call.problem;
+  const ColumnsPlan plan = plan_columns(problem, Direction::forward, launch.device());
+  dispatch_dtypes(problem.input, problem.output, [&](auto x_type, auto y_type) {
+    using X = typename decltype(x_type)::type;
+    using Y = typename decltype(y_type)::type;
+    const auto x = Input<X, kLanesOf<Y>>::of(call.x, problem.elements(), true);
+    run_stages(launch, call, runtime, plan.parts, [&](Stage stage, Moments<float>* partials) {
+      launch(columns::forward<X, Y>, plan.grid, call, plan, x, stage, partials);
+    });
+  });
+}
+
+void run_columns(const LayerBackward& call, Runtime& runtime) {
+  const Launcher launch(runtime);
+  const LayerProblem& problem = call.problem;
+  const ColumnsPlan plan = plan_columns(problem, Direction::backward, launch.device());
+  dispatch_dtypes(problem.input, problem.output, [&](auto x_type, auto y_type) {
+    using X = typename decltype(x_type)::type;
+    using Y = typename decltype(y_type)::type;
+    const auto x = Input<X, kLanesOf<Y>>::of(call.x, problem.elements(), true);
+    const auto dy = Input<Y, kLanesOf<Y>>::of(call.dy, problem.elements(), true);
+    run_stages(launch, call, runtime, plan.parts, problem.outer * plan.tiles,
+               [&](Stage stage, const BackwardWorkspace& workspace) {
+                 launch(columns::backward<X, Y>, plan.grid, call, plan, x, dy, stage, workspace);
+               });
+  });
+}
+
+}  // namespace fastnorm::cuda

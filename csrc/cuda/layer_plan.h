@@ -1,0 +1,61 @@
+// The plan for layer and RMS norm. Like make_plan, it is a pure host function.
+#pragma once
+
+#include "core/layer_norm.h"
+#include "cuda/plan.h"
+
+namespace fastnorm::cuda {
+
+// A kernel of these families either finishes its statistics or, where each is split over several
+// blocks, is launched once for each half of the work.
+enum class Stage : int { both, reduce, apply };
+
+// The two sizes of a rows kernel, in vectors per thread.
+constexpr int kFewVectors = 4;
+constexpr int kManyVectors = 8;
+
+// The full-size rows blocks that a multiprocessor's registers hold. Backward keeps two sums for
+// each of a thread's columns.
+FASTNORM_INLINE constexpr int resident_blocks(Direction direction, int lanes, int vectors) {
+  return vectors > kFewVectors || (direction == Direction::backward && lanes == 8) ? 1 : 2;
+}
+
+// Backward sums this many floats per thread across a rows block's teams at a time.
+constexpr int kExchangedFloats = 16;
+
+struct RowsPlan {
+  Grid grid;
+  int team;     // threads per row, a power of two
+  int vectors;  // per thread and row
+  int fold;     // rows this far apart start at the same place in a vector
+  int depth;    // rows in flight per team
+  int parts;    // blocks along a row
+  int lanes;    // blocks down the rows, a multiple of `fold`
+
+  // Byte offsets into shared memory. The ring of x is at 0.
+  int dy;
+  int weight;
+  int bias;
+  int scratch;
+};
+
+struct ColumnsPlan {
+  Grid grid;
+  int across;     // threads side by side on the positions, a power of two up to a warp
+  int positions;  // per block
+  int channels;   // per block
+  int64_t tiles;  // blocks along a sample's positions
+  int parts;      // blocks along the channels
+
+  // Byte offsets into shared memory. The tile of x is at 0.
+  int dy;
+  int parameters;
+  int scratch;
+  int results;
+};
+
+RowsPlan plan_rows(const LayerProblem& problem, Direction direction, bool has_bias,
+                   const Device& device);
+ColumnsPlan plan_columns(const LayerProblem& problem, Direction direction, const Device& device);
+
+}  // namespace fastnorm::cuda
