@@ -48,7 +48,13 @@ if platform.machine() == "x86_64":
 
 # GCC 12 warns falsely about its own AVX-512 intrinsics.
 CXX_FLAGS = ["-O3", "-g0", "-fvisibility=hidden", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
-CPU_FLAGS = ["-fopenmp-simd", "-ffp-contract=fast", "-fno-math-errno", "-fno-wrapv"]
+CPU_FLAGS = [
+    "-fopenmp-simd",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-wrapv",
+]
 NVCC_FLAGS = ["-O3", "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
 
 

@@ -45,10 +45,10 @@ struct RowOffsets {
 template <class Real>
 struct Normalizer {
   Real mean;
-  Real mean_low;
   Real inverse_std;
+  Real offset;  // the mean's low part, scaled
 
-  FASTNORM_INLINE Real operator()(Real x) const { return ((x - mean) - mean_low) * inverse_std; }
+  FASTNORM_INLINE Real operator()(Real x) const { return (x - mean) * inverse_std + offset; }
 
   // `flow` is dy times the weight. The two means are over the statistic: of `flow` (zero for RMS
   // norm) and of `flow * normalized`.
@@ -59,7 +59,7 @@ struct Normalizer {
 };
 
 FASTNORM_INLINE Normalizer<float> normalizer(const Statistic& statistic) {
-  return {statistic.mean, statistic.mean_low, statistic.inverse_std};
+  return {statistic.mean, statistic.inverse_std, -statistic.mean_low * statistic.inverse_std};
 }
 
 struct LayerForward {

@@ -59,12 +59,13 @@ class Normalizers {
   explicit Normalizers(int64_t positions) : arrays_(3, positions) {}
 
   void assign(const Statistic* statistics, int64_t count) {
-    float *const mean = arrays_[0], *const low = arrays_[1], *const inverse_std = arrays_[2];
-#pragma omp simd
+    float *const mean = arrays_[0], *const inverse_std = arrays_[1], *const offset = arrays_[2];
+#pragma GCC ivdep
     for (int64_t i = 0; i < count; ++i) {
-      mean[i] = statistics[i].mean;
-      low[i] = statistics[i].mean_low;
-      inverse_std[i] = statistics[i].inverse_std;
+      const Normalizer<float> own = normalizer(statistics[i]);
+      mean[i] = own.mean;
+      inverse_std[i] = own.inverse_std;
+      offset[i] = own.offset;
     }
   }
 
@@ -114,11 +115,7 @@ void forward_tiles(const LayerForward& call, const Tiles& tiles, const Range own
     call.problem.centred ? column_moments(x, matrix, sums, touch)
                          : column_squares(x, matrix, sums, touch);
     Statistic* const statistics = call.statistics + tile.first_statistic;
-    const float count = static_cast<float>(matrix.rows), eps = call.eps;
-    const float *const centre = sums[0], *const sum = sums[1], *const squares = sums[2];
-    for (int64_t i = 0; i < matrix.width; ++i) {
-      statistics[i] = Moments<float>{count, centre[i], sum[i], squares[i]}.statistic(eps);
-    }
+    finish_statistics(call, sums, matrix.width, statistics);
     normalizers.assign(statistics, matrix.width);
 
     for_band_sizes(matrix.rows, [&](int64_t top, auto rows) FASTNORM_LAMBDA {

@@ -21,6 +21,24 @@ struct Traffic {
   }
 };
 
+// Finishes `count` statistics of `width` values each, a vector of them at a time, from their
+// centres, sums and squares in three arrays.
+inline void finish_statistics(const LayerForward& call, const Arrays& moments, int64_t count,
+                              Statistic* statistics) {
+  const float width = static_cast<float>(call.problem.width), eps = call.eps;
+  const float *const centres = moments[0], *const sums = moments[1], *const squares = moments[2];
+  float* const fields = &statistics->mean;
+#pragma GCC ivdep
+  for (int64_t i = 0; i < count; ++i) {
+    const Statistic statistic =
+        Moments<float>{width, centres[i], sums[i], squares[i]}.statistic(eps);
+    fields[4 * i] = statistic.mean;
+    fields[4 * i + 1] = statistic.mean_low;
+    fields[4 * i + 2] = statistic.inverse_std;
+    fields[4 * i + 3] = statistic.variance;
+  }
+}
+
 // One worker's share of the parameters' gradients: recent terms in float32, the rest in double.
 class ParameterSums {
  public:

@@ -32,25 +32,24 @@ struct Batch {
   }
 };
 
-// Calls `body(first row, column, rows, lanes)`, where `rows` is a compile-time constant.
-template <class Body>
-FASTNORM_INLINE void for_row_bands(int64_t count, int64_t width, Body body) {
-  for_band_sizes(count, [&](int64_t first, auto rows) FASTNORM_LAMBDA {
-    for_vectors(width, [&](int64_t column, auto lanes)
-                           FASTNORM_LAMBDA { body(first, column, rows, lanes); });
-  });
+FASTNORM_INLINE Normalizer<Vec> in_every_lane(const Normalizer<float>& one) {
+  return {splat(one.mean), splat(one.inverse_std), splat(one.offset)};
 }
 
-FASTNORM_INLINE Normalizer<Vec> in_every_lane(const Statistic& statistic) {
-  return {splat(statistic.mean), splat(statistic.mean_low), splat(statistic.inverse_std)};
-}
+// What applying needs of one row. Local copies let the compiler keep them in registers.
+template <class T>
+struct Row {
+  const T* values;
+  const T* next;  // the same row of the next batch
+};
 
 template <bool kCentred, class X, class Y>
 void forward_rows(const LayerForward& call, const Range own, const float* weights,
                   const float* biases, bool may_stream) {
   const int64_t width = call.problem.width, size = batch_rows(call.problem, sizeof(X));
   const bool streamed = may_stream && on_lines(static_cast<Y*>(call.y), width);
-  const float eps = call.eps;
+  const Arrays moments(3, size);
+  float *const centres = moments[0], *const sums = moments[1], *const squares = moments[2];
   for (int64_t first = own.first; first < own.end(); first += size) {
     const int64_t count = lesser(size, own.end() - first);
     const Batch<X> x(call.x, call.x_rows, first, count, own.end());
@@ -59,39 +58,50 @@ void forward_rows(const LayerForward& call, const Range own, const float* weight
 
     for (int64_t r = 0; r < count; ++r) {
       const X* const row = x.rows[r];
-      const auto touch = [&](int64_t i) FASTNORM_LAMBDA {
-        if (!streamed) prefetch_to_write(y, r * width + i);
+      const auto touch = [streamed, result = y + r * width](int64_t i) FASTNORM_LAMBDA {
+        if (!streamed) prefetch_to_write(result, i);
       };
       if constexpr (kCentred) {
-        statistics[r] = width <= kBlock ? short_moments(row, width, touch).statistic(eps)
-                                        : moments_of(row, {0, 0, 1, width}, touch).statistic(eps);
+        const Moments<float> found =
+            width <= kBlock ? short_moments(row, width, touch)
+                            : moments_of(row, {0, 0, 1, width}, touch).template as<float>();
+        centres[r] = found.centre;
+        sums[r] = found.sum;
+        squares[r] = found.squares;
       } else {
-        const Pair squares =
+        squares[r] =
             sum_runs({0, 0, 1, width}, [&](int64_t i, auto lanes, Vec& sum, Vec&) FASTNORM_LAMBDA {
               touch(i);
               const Vec value = load(row + i, lanes);
               sum += value * value;
-            });
-        statistics[r] = Statistic::of(0, 0, squares.first / static_cast<float>(width), eps);
+            }).first;
       }
     }
+    finish_statistics(call, moments, count, statistics);
 
-    for_row_bands(count, width,
-                  [&](int64_t top, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
-                    const Vec weight = load(weights + column, All{});
-                    const Vec bias = biases ? load(biases + column, All{}) : Vec{};
-                    with_store(lanes, streamed, [&](auto how) FASTNORM_LAMBDA {
+    for_band_sizes(count, [&](int64_t top, auto rows) FASTNORM_LAMBDA {
+      constexpr int kRows = decltype(rows)::value;
+      Row<X> xs[kRows];
+      Normalizer<float> normalize[kRows];
+      for (int i = 0; i < kRows; ++i) {
+        xs[i] = {x.rows[top + i], x.rows[top + i + count]};
+        normalize[i] = normalizer(statistics[top + i]);
+      }
+      for_vectors(width, [&](int64_t column, auto lanes) FASTNORM_LAMBDA {
+        const Vec weight = load(weights + column, All{});
+        const Vec bias = biases ? load(biases + column, All{}) : Vec{};
+        with_store(lanes, streamed, [&](auto how) FASTNORM_LAMBDA {
 #pragma GCC unroll 4
-                      for (int i = 0; i < decltype(rows)::value; ++i) {
-                        const int64_t r = top + i;
-                        prefetch(x.rows[r + count], column);
-                        const Vec value = load(x.rows[r] + column, lanes);
-                        const Vec normalized = kCentred ? in_every_lane(statistics[r])(value)
-                                                        : value * statistics[r].inverse_std;
-                        store(y + r * width + column, normalized * weight + bias, how);
-                      }
-                    });
-                  });
+          for (int i = 0; i < kRows; ++i) {
+            prefetch(xs[i].next, column);
+            const Vec value = load(xs[i].values + column, lanes);
+            const Vec normalized =
+                kCentred ? in_every_lane(normalize[i])(value) : value * normalize[i].inverse_std;
+            store(y + (top + i) * width + column, normalized * weight + bias, how);
+          }
+        });
+      });
+    });
   }
   finish_streaming();
 }
@@ -102,7 +112,9 @@ void backward_rows(const LayerBackward& call, const Range own, const float* weig
   const int64_t width = call.problem.width, size = batch_rows(call.problem, sizeof(X) + sizeof(Y));
   const bool streamed = may_stream && on_lines(static_cast<X*>(call.dx), width);
   const bool needs_dx = call.dx, needs_parameters = call.needs_parameters();
+  const Sums factors = call.means({1, 1});
   float *const dbias = parameters.dbias(), *const dweight = parameters.dweight();
+  Pair raw[kMostBatchRows] = {};
   for (int64_t first = own.first; first < own.end(); first += size) {
     const int64_t count = lesser(size, own.end() - first);
     const Batch<X> x(call.x, call.x_rows, first, count, own.end());
@@ -110,48 +122,59 @@ void backward_rows(const LayerBackward& call, const Range own, const float* weig
     X* const dx = needs_dx ? static_cast<X*>(call.dx) + first * width : nullptr;
     const Statistic* const statistics = call.statistics + first;
 
-    Sums means[kMostBatchRows];
     for (int64_t r = 0; r < count && needs_dx; ++r) {
       const Vec centre = splat(statistics[r].mean);
-      const Pair raw = sum_runs({0, 0, 1, width}, [&, x = x.rows[r], dy = dy.rows[r]](
-                                                      int64_t i, auto lanes, Vec& flows,
-                                                      Vec& products) FASTNORM_LAMBDA {
+      raw[r] = sum_runs({0, 0, 1, width}, [&, x = x.rows[r], dy = dy.rows[r]](
+                                              int64_t i, auto lanes, Vec& flows,
+                                              Vec& products) FASTNORM_LAMBDA {
         if (!streamed) prefetch_to_write(dx, r * width + i);
         const Vec flow = load(dy + i, lanes) * load(weights + i, All{}), value = load(x + i, lanes);
         if constexpr (kCentred) flows += flow;
         products += flow * (kCentred ? value - centre : value);
       });
-      means[r] = call.means(Sums::of(raw.first, raw.second, statistics[r]));
     }
 
-    for_row_bands(
-        count, width, [&](int64_t top, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
-          const Vec weight = load(weights + column, All{});
-          Vec bias_sum = {}, weight_sum = {};
-          with_store(lanes, streamed, [&](auto how) FASTNORM_LAMBDA {
+    for_band_sizes(count, [&](int64_t top, auto rows) FASTNORM_LAMBDA {
+      constexpr int kRows = decltype(rows)::value;
+      Row<X> xs[kRows];
+      Row<Y> dys[kRows];
+      Normalizer<float> normalizers[kRows];
+      Sums means[kRows];
+      for (int i = 0; i < kRows; ++i) {
+        const int64_t r = top + i;
+        xs[i] = {x.rows[r], x.rows[r + count]};
+        dys[i] = {dy.rows[r], dy.rows[r + count]};
+        normalizers[i] = normalizer(statistics[r]);
+        const Sums sums = Sums::of(raw[r].first, raw[r].second, statistics[r]);
+        means[i] = {sums.bias * factors.bias, sums.weight * factors.weight};
+      }
+      for_vectors(width, [&](int64_t column, auto lanes) FASTNORM_LAMBDA {
+        const Vec weight = load(weights + column, All{});
+        Vec bias_sum = {}, weight_sum = {};
+        with_store(lanes, streamed, [&](auto how) FASTNORM_LAMBDA {
 #pragma GCC unroll 4
-            for (int i = 0; i < decltype(rows)::value; ++i) {
-              const int64_t r = top + i;
-              prefetch(x.rows[r + count], column);
-              prefetch(dy.rows[r + count], column);
-              const Normalizer<Vec> normalize = in_every_lane(statistics[r]);
-              const Vec value = load(x.rows[r] + column, lanes),
-                        gradient = load(dy.rows[r] + column, lanes);
-              const Vec normalized = kCentred ? normalize(value) : value * normalize.inverse_std;
-              bias_sum = i ? bias_sum + gradient : gradient;
-              weight_sum += gradient * normalized;
-              if (!needs_dx) continue;
-              const Vec mean_flow = kCentred ? splat(means[r].bias) : Vec{};
-              store(dx + r * width + column,
-                    normalize.input_gradient(gradient * weight, normalized, mean_flow,
-                                             splat(means[r].weight)),
-                    how);
-            }
-          });
-          if (!needs_parameters) return;
-          store(dweight + column, load(dweight + column, All{}) + weight_sum, All{});
-          if (kCentred) store(dbias + column, load(dbias + column, All{}) + bias_sum, All{});
+          for (int i = 0; i < kRows; ++i) {
+            prefetch(xs[i].next, column);
+            prefetch(dys[i].next, column);
+            const Normalizer<Vec> normalize = in_every_lane(normalizers[i]);
+            const Vec value = load(xs[i].values + column, lanes),
+                      gradient = load(dys[i].values + column, lanes);
+            const Vec normalized = kCentred ? normalize(value) : value * normalize.inverse_std;
+            bias_sum = i ? bias_sum + gradient : gradient;
+            weight_sum += gradient * normalized;
+            if (!needs_dx) continue;
+            const Vec mean_flow = kCentred ? splat(means[i].bias) : Vec{};
+            store(dx + (top + i) * width + column,
+                  normalize.input_gradient(gradient * weight, normalized, mean_flow,
+                                           splat(means[i].weight)),
+                  how);
+          }
         });
+        if (!needs_parameters) return;
+        store(dweight + column, load(dweight + column, All{}) + weight_sum, All{});
+        if (kCentred) store(dbias + column, load(dbias + column, All{}) + bias_sum, All{});
+      });
+    });
     parameters.added(ceil_div(count, kBandRows));
   }
 }

@@ -36,6 +36,12 @@ FASTNORM_INLINE void for_blocks(const Runs& runs, Body body) {
 // Sums what `terms(offset, lanes, first, second)` adds to its two accumulators.
 template <class Terms>
 FASTNORM_INLINE Pair sum_block(const Runs& runs, Terms terms) {
+  if (runs.rows == 1 && runs.length < kLongRun) {
+    Vec first = {}, second = {};
+    for_vectors(runs.length, [&](int64_t i, auto lanes)
+                                 FASTNORM_LAMBDA { terms(runs.start + i, lanes, first, second); });
+    return sums(first, second);
+  }
   Vec first[2] = {}, second[2] = {};
   for (int64_t row = 0, start = runs.start; row < runs.rows; ++row, start += runs.pitch) {
     for_vectors_two_ways(runs.length, [&](int64_t i, auto lanes, int way) FASTNORM_LAMBDA {
@@ -48,12 +54,7 @@ FASTNORM_INLINE Pair sum_block(const Runs& runs, Terms terms) {
 // The same for runs of any size.
 template <class Terms>
 FASTNORM_INLINE Pair sum_runs(const Runs& runs, Terms terms) {
-  if (runs.rows == 1 && runs.length < kLongRun) {
-    Vec first = {}, second = {};
-    for_vectors(runs.length, [&](int64_t i, auto lanes)
-                                 FASTNORM_LAMBDA { terms(runs.start + i, lanes, first, second); });
-    return sums(first, second);
-  }
+  if (runs.rows * runs.length <= kBlock) return sum_block(runs, terms);
   double first = 0, second = 0;
   for_blocks(runs, [&](const Runs& block) FASTNORM_LAMBDA {
     const Pair pair = sum_block(block, terms);

@@ -56,9 +56,10 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
 
   const Direction direction = widths.dy_bytes ? Direction::backward : Direction::forward;
   const int64_t by_registers = resident_blocks(direction, lanes, vectors) * kBlockThreads / threads;
+  const int64_t in_flight = std::min<int64_t>(kBytesInFlight, device.shared_per_multiprocessor / 2);
   const int64_t stage_vectors = threads * vectors;
   const int64_t depth = std::clamp<int64_t>(
-      kBytesInFlight / by_registers / (stage_vectors * widths.vector_bytes()), 1, kMostDepth);
+      in_flight / by_registers / (stage_vectors * widths.vector_bytes()), 1, kMostDepth);
   RowsPlan plan = {};
   SharedLayout memory;
   memory.reserve(depth * stage_vectors * lanes * widths.x_bytes);
@@ -67,7 +68,8 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
   plan.weight = memory.reserve(team * vectors * lanes * sizeof(float));
   plan.bias = memory.reserve(has_bias ? team * vectors * lanes * sizeof(float) : 0);
   plan.scratch = memory.reserve(2 * kBlockThreads / kWarp * sizeof(Sums));
-  if (memory.bytes > std::max<int64_t>(device.shared_per_block, kSharedWithoutOptIn)) return std::nullopt;
+  if (memory.bytes > std::max<int64_t>(device.shared_per_block, kSharedWithoutOptIn))
+    return std::nullopt;
 
   // The blocks are persistent: one wave. The kernels' launch bounds guarantee the registers.
   const int64_t by_memory =
@@ -127,9 +129,11 @@ RowsPlan plan_rows(const LayerProblem& problem, Direction direction, bool has_bi
                    const Device& device) {
   const Widths widths = Widths::of(problem, direction);
   const int64_t row_vectors = window(problem.width, problem.width, widths.lanes);
-  // The narrowest team that holds the row shuffles least. Four lanes still read 64 bytes together.
+  // The narrowest team that holds the row shuffles least. Four lanes still read 64 bytes together,
+  // but if rows do not start on a sector, each access would split one at both ends.
+  const int64_t least = problem.width * widths.x_bytes % kSectorBytes == 0 ? 4 : kWarp;
   const int64_t narrowest = std::max(next_power_of_two(ceil_div(row_vectors, kFewVectors)),
-                                     std::min<int64_t>(next_power_of_two(row_vectors), 4));
+                                     std::min<int64_t>(next_power_of_two(row_vectors), least));
   int64_t team = std::min<int64_t>(narrowest, kBlockThreads), vectors = ceil_div(row_vectors, team);
   if (vectors > kManyVectors) vectors = kFewVectors;
   // If that does not fit or leaves multiprocessors idle, cut the rows into ever smaller parts.
