@@ -43,18 +43,18 @@ def stages(out: Path, rehearsal: bool) -> dict[str, Stage]:
     bench = [PYTHON, "-m", "bench", "--device", device]
     if rehearsal:
         bench += ["--shape", "2x8x4x4", "--rounds", "1", "--layout", "contiguous"]
-    eager = ["--time-limit", "80", "--json", str(out / "bench.json")]
-    compiled = ["--compile", "--dtype", "bfloat16", "--time-limit", "75"]
+    eager = ["--time-limit", "75", "--json", str(out / "bench.json")]
+    compiled = ["--compile", "--dtype", "bfloat16", "--time-limit", "65"]
     sample = [PYTHON, "-m", "tools.sanitizer_sample", device]
     sanitizer = [_sanitizer(), "--error-exitcode", "1", "--kernel-name", "kns=fastnorm", "--tool"]
     return {
-        "build": Stage(120, [PYTHON, "setup.py", "--quiet", "build_ext", "--inplace"]),
+        "build": Stage(150, [PYTHON, "setup.py", "--quiet", "build_ext", "--inplace"]),
         "check": Stage(30, [PYTHON, "-m", "fastnorm", "check"]),
-        "tests": Stage(120, pytest),
-        "memcheck": Stage(45, [*sanitizer, "memcheck", *sample]),
-        "racecheck": Stage(60, [*sanitizer, "racecheck", *sample]),
-        "bench": Stage(105, [*bench, *eager]),
-        "compile": Stage(105, [*bench, *compiled, "--json", str(out / "compile.json")]),
+        "tests": Stage(130, pytest),
+        "memcheck": Stage(40, [*sanitizer, "memcheck", *sample]),
+        "racecheck": Stage(50, [*sanitizer, "racecheck", *sample]),
+        "bench": Stage(95, [*bench, *eager]),
+        "compile": Stage(90, [*bench, *compiled, "--json", str(out / "compile.json")]),
     }
 
 
