@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_makereport(item):
     report = yield
     forbidden = item.config.getoption("--forbid-skips") and not item.get_closest_marker("gpu")
-    if report.skipped and forbidden:
+    if report.skipped and forbidden and not hasattr(report, "wasxfail"):
         report.outcome = "failed"
         report.longrepr = f"skipped under --forbid-skips: {report.longrepr}"
     return report

@@ -32,10 +32,16 @@ def free_bytes(device):
 
 
 def repeated(period, times, layout):
-    """The period again and again along the last dimension."""
-    if layout == "contiguous":
-        return period.repeat(1, 1, times)
-    return period.transpose(1, 2).repeat(1, times, 1).transpose(1, 2)
+    """The period again and again along the last dimension, and a view one position further on."""
+    samples, channels, length = period.shape
+    shape = (samples, channels, length * times)
+    step = 1 if layout == "contiguous" else channels
+    strides = (shape[1] * shape[2], shape[2] if step == 1 else 1, step)
+    memory = period.new_empty(samples * strides[0] + step)
+    memory[-step:] = 0
+    x = memory.as_strided(shape, strides)
+    x.unflatten(2, (times, length)).copy_(period[:, :, None])
+    return x, memory.as_strided(shape, strides, step)
 
 
 @each_layout
@@ -50,24 +56,25 @@ def repeated(period, times, layout):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_more_elements_than_32_bits_can_count(device, layout, norm, power):
-    # A periodic tensor has the statistics of its period. It is its own dy, to save memory.
+    # A periodic tensor has the statistics of its period. Its dy shares its memory.
     period = random((3, 4, 1001), device, torch.bfloat16)
     times = 2**power // period.numel() + 1000
     if free_bytes(device) < 2.05 * period.nbytes * times:
         pytest.skip(f"needs memory for two tensors of 2^{power} elements")
-    x = leaf(repeated(period, times, layout))
+    x, dy = repeated(period, times, layout)
+    x = leaf(x)
     weight, bias = (leaf(tensor) for tensor in parameters(norm, period, torch.float32))
     references = [exact(leaf(period)), exact(weight), exact(bias)]
     expected = norm.formula(*references)
-    dx, dweight, dbias = torch.autograd.grad(expected, references, exact(period))
+    dx, dweight, dbias = torch.autograd.grad(expected, references, exact(period).roll(-1, -1))
 
     y = norm.call(x, weight, bias)
     for part in (y[..., :1001], y[..., -1001:]):
         assert_close(part, expected, "y")
     edge = torch.autograd.graph.get_gradient_edge(y)
     del y, part
-    gradients = torch.autograd.grad([edge], (x, weight, bias), [x.detach()])
-    for part in (gradients[0][..., :1001], gradients[0][..., -1001:]):
+    gradients = torch.autograd.grad([edge], (x, weight, bias), [dy])
+    for part in (gradients[0][..., :1001], gradients[0][..., -2002:-1001]):
         assert_close(part, dx, "dx")
     assert_close(gradients[1], dweight * times, "dweight")
     assert_close(gradients[2], dbias * times, "dbias")

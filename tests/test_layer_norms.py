@@ -203,3 +203,19 @@ def test_random_problems(backend, norm, shape, dtype, float_output, offset):
     torch.manual_seed(sum(shape))
     x = random((math.prod(shape) + offset,), backend.device, dtype)[offset:].view(shape)
     check(norm, x, out_dtype=torch.float32 if float_output else None)
+
+
+@pytest.mark.parametrize("kind", ["LayerNorm", "RMSNorm"])
+def test_nested_tensors_work_as_in_stock(kind):
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
+    assert torch.equal(getattr(fastnorm, kind)(8)(x).values(), getattr(nn, kind)(8)(x).values())
+
+
+@pytest.mark.emulated
+def test_one_odd_row_launches_no_idle_blocks():
+    blocks = []
+    for width in (20000, 20001):
+        with emulated_cuda() as run:
+            check(norms.LAYER, random((1, width), dtype=torch.float16))
+        blocks.append([launch.blocks for launch in run.kernels if "rows" in launch.kernel])
+    assert blocks[0] == blocks[1]

@@ -14,14 +14,32 @@ struct Worker {
   Arrays arrays;
   Maps maps;
   SlotSums sums;
+  std::vector<Moments<double>> moments;
+  int64_t index;
 
-  Worker(const ChannelProblem& problem, const Tensors& tensors, const Schedule& schedule)
+  Worker(int64_t index, const ChannelProblem& problem, const Tensors& tensors,
+         const Schedule& schedule)
       : family((problem.layout == Layout::planar ? planar_family : interleaved_family)(
             problem, tensors, schedule.tile_statistics() * problem.group_channels())),
         arrays(6, family->table_length()),
         maps{arrays[0], arrays[1], arrays[2], arrays[3]},
-        sums{arrays[4], arrays[5]} {}
+        sums{arrays[4], arrays[5]},
+        index(index) {}
 };
+
+// Calls `body(worker, task, box)` for every task that has something to do, in parallel.
+template <class Body>
+void run_workers(const ChannelProblem& problem, const Tensors& tensors, const Schedule& schedule,
+                 Runtime& runtime, Body body) {
+  runtime.parallel(schedule.workers(), [&](int64_t index) {
+    Worker worker(index, problem, tensors, schedule);
+    const Range tasks = schedule.tasks(index);
+    for (int64_t task = tasks.first; task < tasks.end(); ++task) {
+      const Box box = schedule.box(task);
+      if (!box.empty()) body(worker, task, box);
+    }
+  });
+}
 
 // The slots of one statistic that lie in a range: where they start in the range and in the
 // channels, and how many they are.
@@ -65,34 +83,29 @@ class Forward {
   }
 
  private:
-  Worker new_worker() const { return Worker(problem_, {call_.x, nullptr, call_.y}, schedule_); }
+  template <class Body>
+  void for_boxes(Body body) {
+    run_workers(problem_, {call_.x, nullptr, call_.y}, schedule_, runtime_, body);
+  }
 
   void run_tiles() {
-    runtime_.parallel(schedule_.workers(), [&](int64_t index) {
-      Worker worker = new_worker();
-      std::vector<Moments<double>> moments(schedule_.tile_statistics());
-      schedule_.for_tasks(index, [&](int64_t task) {
-        const Box box = schedule_.box(task);
-        const Range statistics = schedule_.statistics(task);
-        worker.family->moments(box, moments.data());
-        for (int64_t s = 0; s < statistics.count; ++s) {
-          call_.finish(statistics.first + s, moments[s]);
-        }
-        if (call_.y) apply(worker, box);
-      });
+    for_boxes([&](Worker& worker, int64_t task, const Box& box) {
+      const Range statistics = schedule_.statistics(task);
+      worker.moments.resize(statistics.count);
+      worker.family->moments(box, worker.moments.data());
+      for (int64_t s = 0; s < statistics.count; ++s) {
+        call_.finish(statistics.first + s, worker.moments[s]);
+      }
+      if (call_.y) apply(worker, box);
     });
   }
 
   void reduce_parts() {
     const int64_t parts = schedule_.parts(), statistics = problem_.statistics();
     std::vector<Moments<double>> moments(parts * statistics);
-    runtime_.parallel(schedule_.workers(), [&](int64_t index) {
-      Worker worker = new_worker();
-      schedule_.for_tasks(index, [&](int64_t task) {
-        const Box box = schedule_.box(task);
-        const int64_t first = box.slots.first / problem_.group_channels();
-        if (!box.empty()) worker.family->moments(box, &moments[task % parts * statistics + first]);
-      });
+    for_boxes([&](Worker& worker, int64_t task, const Box& box) {
+      const int64_t first = box.slots.first / problem_.group_channels();
+      worker.family->moments(box, &moments[task % parts * statistics + first]);
     });
     for (int64_t s = 0; s < statistics; ++s) {
       Moments<double> total = moments[s];
@@ -104,13 +117,7 @@ class Forward {
   }
 
   void apply_all() {
-    runtime_.parallel(schedule_.workers(), [&](int64_t index) {
-      Worker worker = new_worker();
-      schedule_.for_tasks(index, [&](int64_t task) {
-        const Box box = schedule_.box(task);
-        if (!box.empty()) apply(worker, box);
-      });
-    });
+    for_boxes([&](Worker& worker, int64_t, const Box& box) { apply(worker, box); });
   }
 
   void apply(Worker& worker, const Box& box) const {
@@ -174,34 +181,28 @@ class Backward {
   }
 
  private:
-  Worker new_worker() const { return Worker(problem_, {call_.x, call_.dy, call_.dx}, schedule_); }
+  template <class Body>
+  void for_boxes(Body body) {
+    run_workers(problem_, {call_.x, call_.dy, call_.dx}, schedule_, runtime_, body);
+  }
 
   void run_tiles() {
-    runtime_.parallel(schedule_.workers(), [&](int64_t index) {
-      Worker worker = new_worker();
-      schedule_.for_tasks(index, [&](int64_t task) {
-        const Box box = schedule_.box(task);
-        reduce(worker, box);
-        combine(box.slots, worker.sums, totals_[index]);
-        if (call_.dx) apply(worker, box);
-      });
+    for_boxes([&](Worker& worker, int64_t, const Box& box) {
+      reduce(worker, box);
+      combine(box.slots, worker.sums, totals_[worker.index]);
+      if (call_.dx) apply(worker, box);
     });
   }
 
   void reduce_parts() {
     const int64_t parts = schedule_.parts(), slots = problem_.slots();
     const Arrays partial(2 * parts, slots);
-    runtime_.parallel(schedule_.workers(), [&](int64_t index) {
-      Worker worker = new_worker();
-      schedule_.for_tasks(index, [&](int64_t task) {
-        const Box box = schedule_.box(task);
-        if (box.empty()) return;
-        reduce(worker, box);
-        const int part = task % parts;
-        std::copy_n(worker.sums.dy, box.slots.count, partial[2 * part] + box.slots.first);
-        std::copy_n(worker.sums.dy_deviation, box.slots.count,
-                    partial[2 * part + 1] + box.slots.first);
-      });
+    for_boxes([&](Worker& worker, int64_t task, const Box& box) {
+      reduce(worker, box);
+      const int part = task % parts;
+      std::copy_n(worker.sums.dy, box.slots.count, partial[2 * part] + box.slots.first);
+      std::copy_n(worker.sums.dy_deviation, box.slots.count,
+                  partial[2 * part + 1] + box.slots.first);
     });
     for (int array = 2; array < 2 * parts; ++array) {
       float* total = partial[array % 2];
@@ -211,13 +212,7 @@ class Backward {
   }
 
   void apply_all() {
-    runtime_.parallel(schedule_.workers(), [&](int64_t index) {
-      Worker worker = new_worker();
-      schedule_.for_tasks(index, [&](int64_t task) {
-        const Box box = schedule_.box(task);
-        if (!box.empty()) apply(worker, box);
-      });
-    });
+    for_boxes([&](Worker& worker, int64_t, const Box& box) { apply(worker, box); });
   }
 
   void reduce(Worker& worker, const Box& box) const {

@@ -163,7 +163,7 @@ void backward_tiles(const LayerBackward& call, const Tiles& tiles, const Range o
       Vec bias_sums[kRows] = {}, weight_sums[kRows] = {};
       for_vectors(matrix.width, [&](int64_t column, auto lanes) FASTNORM_LAMBDA {
         const Normalizer<Vec> normalize = normalizers.at(column, lanes);
-        Vec flow = load(flows + column, All{}), product = load(products + column, All{});
+        Vec flow = {}, product = {};
 #pragma GCC unroll 4
         for (int i = 0; i < kRows; ++i) {
           const int64_t offset = matrix.start + (top + i) * matrix.pitch + column;
@@ -175,8 +175,8 @@ void backward_tiles(const LayerBackward& call, const Tiles& tiles, const Range o
           flow += gradient * weights[top + i];
           product += term * weights[top + i];
         }
-        store(flows + column, flow, All{});
-        store(products + column, product, All{});
+        store(flows + column, load(flows + column, All{}) + flow, All{});
+        store(products + column, load(products + column, All{}) + product, All{});
       });
 #pragma GCC unroll 4
       for (int i = 0; i < kRows; ++i) {

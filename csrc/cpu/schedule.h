@@ -19,11 +19,7 @@ class Schedule {
   int64_t tile_statistics() const { return tile_statistics_; }
 
   // A task is one part of one tile, numbered tile * parts() + part.
-  template <class Body>
-  void for_tasks(int64_t worker, Body body) const {
-    const Range own = Range{0, tiles_ * parts_}.part(worker, workers_);
-    for (int64_t task = own.first; task < own.end(); ++task) body(task);
-  }
+  Range tasks(int64_t worker) const { return Range{0, tiles_ * parts_}.part(worker, workers_); }
   Range statistics(int64_t task) const;
   Box box(int64_t task) const;
 

@@ -79,7 +79,8 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
       std::max<int64_t>(rows / kRowsPerBlock, ceil_div(int64_t{device.multiprocessors}, parts));
   const int64_t wanted = std::max(resident / parts / fold * fold,
                                   round_up(ceil_div(int64_t{device.multiprocessors}, parts), fold));
-  const int64_t block_lanes = std::min({wanted, round_up(worthwhile, fold), most_lanes(threads)});
+  const int64_t block_lanes =
+      rows < fold ? rows : std::min({wanted, round_up(worthwhile, fold), most_lanes(threads)});
 
   plan.grid = {block_lanes * parts, static_cast<int>(threads), static_cast<int>(memory.bytes)};
   plan.team = static_cast<int>(team);

@@ -30,7 +30,7 @@ struct RowsPlan {
   int fold;     // rows this far apart start at the same place in a vector
   int depth;    // rows in flight per team
   int parts;    // blocks along a row
-  int lanes;    // blocks down the rows, a multiple of `fold`
+  int lanes;    // blocks down the rows, a multiple of `fold` unless there are fewer rows
 
   // Byte offsets into shared memory. The ring of x is at 0.
   int dy;

@@ -98,9 +98,12 @@ struct alignas(sizeof(T) * N) Pack {
 
   FASTNORM_DEVICE void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
 
-  // Only the elements from `first` up to `end`: the others belong to another thread.
+  // To global memory, and only the elements from `first` up to `end`: the others belong to another
+  // thread.
   FASTNORM_DEVICE void store(T* to, int first, int end) const {
-    if (first <= 0 && end >= N) return store(to);
+    // As an intrinsic, or nvcc may fold this case into the word-sized stores below.
+    using Whole = std::conditional_t<kWords == 4, uint4, uint2>;
+    if (first <= 0 && end >= N) return __stwb(reinterpret_cast<Whole*>(to), bit_cast<Whole>(*this));
     constexpr int kPerWord = kPairs ? 2 : 1;
     const auto owns = [&](int w) { return first <= w * kPerWord && (w + 1) * kPerWord <= end; };
     auto* const target = reinterpret_cast<float*>(to);

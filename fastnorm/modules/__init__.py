@@ -1,25 +1,2 @@
 """The layers. Pickled models name these classes by their files, so a class must stay importable
 from the file that first held it."""
-
-from fastnorm.modules.all import AllNorm
-from fastnorm.modules.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
-from fastnorm.modules.group import GroupNorm
-from fastnorm.modules.instance import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
-from fastnorm.modules.layer import LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
-from fastnorm.modules.sync import SyncBatchNorm
-
-__all__ = [
-    "AllNorm",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "GroupNorm",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "InstanceNorm3d",
-    "LayerNorm",
-    "LayerNorm2d",
-    "RMSNorm",
-    "RMSNorm2d",
-    "SyncBatchNorm",
-]

@@ -24,6 +24,10 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+
 struct dim3 {
   unsigned x, y, z;
   constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -65,6 +69,11 @@ static constexpr const dim3& gridDim = simt::builtins.grid_size;
 __forceinline__ float __uint_as_float(uint32_t bits) { return simt::reinterpret<float>(bits); }
 __forceinline__ uint32_t __float_as_uint(float value) { return simt::reinterpret<uint32_t>(value); }
 __forceinline__ int __ffs(int value) { return __builtin_ffs(value); }
+
+template <class T>
+__forceinline__ void __stwb(T* to, const T& value) {
+  *to = value;
+}
 
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
 enum cudaDeviceAttr {
