@@ -140,6 +140,7 @@ FASTNORM_DEVICE void pipeline(const Seat<kLanes>& seat, Prepare prepare, StageRo
 #pragma unroll 1
   for (int64_t step = 0; step < seat.steps; ++step, row += seat.row_step) {
     __pipeline_wait_prior(depth - 1);
+    asm volatile("" ::: "memory");  // no barrier follows, so keep the reads behind the wait
     take(slot, row < seat.rows);
     stage(slot, row + depth * seat.row_step);
     __pipeline_commit();
