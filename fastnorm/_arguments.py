@@ -12,6 +12,10 @@ _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, *_HALVES, torch.float64)
 
 
+def is_nested(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_nested
+
+
 def check_input(input: Tensor) -> None:
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a Tensor, got {type(input).__name__}")

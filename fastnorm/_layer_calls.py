@@ -45,11 +45,6 @@ def as_shape(normalized_shape: Sequence[int]) -> Sequence[int]:
     raise TypeError(f"normalized_shape must be a tuple or list of ints, got {normalized_shape!r}")
 
 
-def _is_nested(input: Tensor) -> bool:
-    """Transformers pass these to stock's layers, so they are left to stock."""
-    return isinstance(input, Tensor) and input.is_nested
-
-
 def _flat(parameter: Tensor | None) -> Tensor | None:
     return parameter if parameter is None or parameter.dim() == 1 else parameter.flatten()
 
@@ -62,7 +57,7 @@ def layer_norm(
     eps: float,
     out_dtype: OutDtype,
 ) -> Tensor:
-    if normalized_shape is not None and _is_nested(input):
+    if normalized_shape is not None and _arguments.is_nested(input):
         y = torch.nn.functional.layer_norm(input, list(normalized_shape), weight, bias, eps)
         return y.to(_arguments.output_dtype(out_dtype, input, y.dtype))
     dimensions, shape = _normalized(input, normalized_shape, RuntimeError)
@@ -80,7 +75,7 @@ def rms_norm(
     eps: float | None,
     out_dtype: OutDtype,
 ) -> Tensor:
-    if normalized_shape is not None and _is_nested(input):
+    if normalized_shape is not None and _arguments.is_nested(input):
         y = torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
         return y.to(_arguments.output_dtype(out_dtype, input, y.dtype))
     dimensions, shape = _normalized(input, normalized_shape, ValueError)

@@ -10,7 +10,7 @@ from typing import ParamSpec
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from fastnorm import _channel_calls, _layer_calls
+from fastnorm import _arguments, _channel_calls, _layer_calls
 from fastnorm._arguments import OutDtype, as_float
 from fastnorm._channel_calls import Tracking
 
@@ -34,7 +34,8 @@ def _overridable(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
     @functools.wraps(function)
     def public(*arguments: _P.args, **keywords: _P.kwargs) -> Tensor:
         given = (*arguments, *keywords.values())
-        if has_torch_function(given):
+        # Nested tensors would mistake a function of ours for stock's of the same name.
+        if has_torch_function(given) and not any(map(_arguments.is_nested, given)):
             return handle_torch_function(public, given, *arguments, **keywords)
         return function(*arguments, **keywords)
 
