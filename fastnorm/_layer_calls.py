@@ -38,7 +38,7 @@ def _normalized(
 def as_shape(normalized_shape: Sequence[int]) -> Sequence[int]:
     if isinstance(normalized_shape, (tuple, list)):
         for size in normalized_shape:
-            if not hasattr(size, "__index__"):
+            if not isinstance(size, (int, torch.SymInt)) and not hasattr(size, "__index__"):
                 break
         else:
             return normalized_shape
