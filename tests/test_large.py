@@ -57,8 +57,8 @@ def repeated(period, times, layout):
 )
 def test_more_elements_than_32_bits_can_count(device, layout, norm, power):
     # A periodic tensor has the statistics of its period. Its dy shares its memory.
-    period = random((3, 4, 1001), device, torch.bfloat16)
-    times = 2**power // period.numel() + 1000
+    period = random((3, 64, 1001), device, torch.bfloat16)
+    times = 2**power // period.numel() + 10
     if free_bytes(device) < 2.05 * period.nbytes * times:
         pytest.skip(f"needs memory for two tensors of 2^{power} elements")
     x, dy = repeated(period, times, layout)
