@@ -44,7 +44,12 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
 CPU_LEVELS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
-    CPU_LEVELS |= {"avx2": AVX2, "avx512f": AVX512, "avx512": [*AVX512, "-mavx512bf16"]}
+    CPU_LEVELS |= {"avx2": AVX2, "avx512": AVX512}
+if wanted := os.environ.get("FASTNORM_BUILD_CPU_ISA"):
+    if unknown := set(wanted.split(",")) - set(CPU_LEVELS):
+        sys.exit(f"FASTNORM_BUILD_CPU_ISA has {min(unknown)!r}, expected {', '.join(CPU_LEVELS)}")
+    CPU_LEVELS = {level: flags for level, flags in CPU_LEVELS.items() if level in wanted.split(",")}
+facts["cpu"] = list(CPU_LEVELS)
 
 # GCC 12 warns falsely about its own AVX-512 intrinsics.
 CXX_FLAGS = ["-O3", "-g0", "-fvisibility=hidden", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
@@ -63,13 +68,18 @@ def sources(*patterns: str) -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for path in found)
 
 
-def library(name: str, backend: str, cxx_flags: list[str]) -> Extension:
+def bindings(backend: str) -> list[str]:
     shared = set(sources("bindings/*.cpp")) - set(sources("bindings/platform_*.cpp"))
-    own = sources(f"bindings/platform_{backend}.cpp", f"{backend}/*.cpp", f"{backend}/*.cu")
+    return [*sorted(shared), *sources(f"bindings/platform_{backend}.cpp")]
+
+
+def library(name: str, backend: str, cxx_flags: list[str]) -> Extension:
+    """The CPU libraries get their bindings from `Build`."""
+    own = sources(f"{backend}/*.cpp", f"{backend}/*.cu")
     kind = cpp_extension.CUDAExtension if backend == "cuda" else cpp_extension.CppExtension
     extension: Extension = kind(
         f"fastnorm._lib.{name}",
-        sorted(shared) + own,
+        own + bindings(backend) if backend == "cuda" else own,
         include_dirs=[str(ROOT / "csrc")],
         depends=sources("**/*.h", "**/*.cuh"),
         define_macros=[
@@ -111,6 +121,15 @@ class Build(cpp_extension.BuildExtension):
         shared = self.build_temp
         self.build_temp = str(Path(shared) / extension.name.rpartition(".")[2])
         self.force = True
+        if extension.name.startswith("fastnorm._lib.cpu_"):
+            # Compiled once, for the baseline, and so safe to link into each.
+            extension.extra_objects = self.compiler.compile(
+                bindings("cpu"),
+                output_dir=str(Path(shared) / "cpu_bindings"),
+                macros=list(extension.define_macros),
+                include_dirs=extension.include_dirs,
+                extra_postargs=[*CXX_FLAGS, "-O2"],
+            )
         try:
             super().build_extension(extension)
         finally:
@@ -121,8 +140,9 @@ class Build(cpp_extension.BuildExtension):
             (ROOT / "fastnorm" / "_lib").mkdir(exist_ok=True)
         super().run()
         folder = Path(self.get_ext_fullpath(extensions[0].name)).parent
-        if not toolkit:
-            (folder / "cuda.so").unlink(missing_ok=True)
+        for found in folder.glob("*.so"):
+            if all(not extension.name.endswith(f".{found.stem}") for extension in extensions):
+                found.unlink()
         (folder / "build.json").write_text(json.dumps(facts, indent=2) + "\n")
 
     def copy_extensions_to_source(self) -> None:

@@ -11,7 +11,7 @@ from bench import fusion
 from bench.cases import Workload
 from bench.norms import NORMS, Tensors
 
-Contestant = Callable[[Tensors], Tensor]
+Contestant = Callable[[Tensors], fusion.Outputs]
 
 
 def _with_fusion(norm: Callable[[Tensors, int], Tensor], workload: Workload) -> Contestant:
@@ -20,7 +20,21 @@ def _with_fusion(norm: Callable[[Tensors, int], Tensor], workload: Workload) -> 
 
 
 def ours(workload: Workload) -> Contestant:
-    return _with_fusion(NORMS[workload.norm].ours, workload)
+    norm, groups = NORMS[workload.norm], workload.groups
+    activation = fusion.activation_of(workload.fusion)
+    extra = fusion.extra_shapes(workload.fusion, workload.shape, norm.over_channels)
+    names = [name for name in extra if name not in ("residual", "dtotal")]
+
+    def call(t: Tensors) -> fusion.Outputs:
+        fused = {name: t[name] for name in names}
+        if "residual" not in t:
+            return (norm.ours(t, groups, activation=activation, **fused),)
+        if not norm.over_channels:
+            return norm.ours(t, groups, residual=t["residual"], activation=activation, **fused)
+        total = t["x"] + t["residual"]
+        return norm.ours({**t, "x": total}, groups, activation=activation, **fused), total
+
+    return call
 
 
 def stock(workload: Workload) -> Contestant:

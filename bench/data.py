@@ -32,11 +32,20 @@ def dtype_of(case: Case, name: str) -> torch.dtype:
 
 
 def with_gradients(tensors: Tensors) -> Tensors:
-    return {name: tensor.requires_grad_(name not in BUFFERS) for name, tensor in tensors.items()}
+    return {
+        name: tensor.requires_grad_(name not in (*BUFFERS, "dtotal"))
+        for name, tensor in tensors.items()
+    }
 
 
-def gradients(y: Tensor, tensors: Tensors, dy: Tensor) -> tuple[Tensor, ...]:
-    return torch.autograd.grad(y, [t for t in tensors.values() if t.requires_grad], dy)
+def gradients(outputs: fusion.Outputs, tensors: Tensors, dy: Tensor) -> tuple[Tensor, ...]:
+    given = (dy, tensors["dtotal"]) if len(outputs) > 1 else (dy,)
+    return torch.autograd.grad(outputs, [t for t in tensors.values() if t.requires_grad], given)
+
+
+def _results(contestant: Contestant, tensors: Tensors, dy: Tensor) -> tuple[Tensor, ...]:
+    outputs = contestant(tensors)
+    return (*(each.detach() for each in outputs), *gradients(outputs, tensors, dy))
 
 
 class Data:
@@ -52,20 +61,29 @@ class Data:
         self.values = {name: random(shape) for name, shape in shapes_of(workload).items()}
         if "variance" in self.values:
             self.values["variance"].abs_().add_(0.5)
+        if "residual" in self.values:  # on a grid, so that they hold the sum exactly too
+            for name in ("x", "residual"):
+                self.values[name].mul_(16).round_().div_(16)
         self.dy = random(workload.shape)
 
         exact = {name: value.double() for name, value in self.values.items()}
         if kinks := fusion.KINKS.get(fusion.activation_of(workload.fusion) or ""):
             # There the slope depends on the last bit of the activation's input.
             linear = tuple(step for step in workload.fusion if step not in fusion.ACTIVATIONS)
-            before = contestants.ours(replace(workload, fusion=linear))(exact)
+            before = contestants.ours(replace(workload, fusion=linear))(exact)[0]
             for kink in kinks:
                 self.dy.masked_fill_((before - kink).abs() < 0.1, 0)
-        y = contestants.ours(workload)(
-            with_gradients(exact)
-        )  # in float64 this is the plain formula
-        results = (y.detach(), *gradients(y, exact, self.dy.double()))
+        # In float64 this is the plain formula.
+        results = _results(contestants.ours(workload), with_gradients(exact), self.dy.double())
         self.expected = [result.float() for result in results]
+        self.scales = [each.abs().max().clamp(min=1e-30) for each in self.expected]
+        if "pre_bias" in exact:
+            # Its gradient is a sum of dx that may cancel entirely.
+            names = [name for name, tensor in exact.items() if tensor.requires_grad]
+            dx = self.expected[-len(names)]
+            terms = (dx.square().sum() / exact["pre_bias"].numel()).sqrt()
+            at = names.index("pre_bias") - len(names)
+            self.scales[at] = self.scales[at].maximum(terms)
 
     def tensors(self, case: Case) -> tuple[Tensors, Tensor]:
         """New copies of the inputs and of dy."""
@@ -79,11 +97,9 @@ class Data:
 
     def error(self, case: Case, contestant: Contestant) -> float:
         """The worst error of the result and the gradients, in units of the tolerance."""
-        tensors, dy = self.tensors(case)
-        y = contestant(tensors)
-        results = (y.detach(), *gradients(y, tensors, dy))
+        results = _results(contestant, *self.tensors(case))
         errors = [
-            (result.float() - expected).abs_().max() / expected.abs().max().clamp(min=1e-30)
-            for result, expected in zip(results, self.expected, strict=True)
+            (result.float() - expected).abs_().max() / scale
+            for result, expected, scale in zip(results, self.expected, self.scales, strict=True)
         ]
         return float(torch.stack(errors).max()) / TOLERANCES[DTYPES[case.dtype]]

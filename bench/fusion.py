@@ -7,6 +7,9 @@ from torch import Tensor
 
 from bench.norms import Tensors
 
+# y, and the total if there is a residual.
+Outputs = tuple[Tensor, ...]
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu6": F.relu6,
@@ -30,7 +33,7 @@ def extra_shapes(
     ones = (1,) * (len(shape) - 2)
     per_sample = (*shape[:2], *ones) if over_channels else (shape[0], *ones, shape[-1])
     shapes = {
-        "add": {"residual": shape},
+        "add": {"residual": shape, "dtotal": shape},
         "pre_bias": {"pre_bias": per_sample},
         "modulation": {"scale": per_sample, "shift": per_sample},
         "post_add": {"post_add": shape},
@@ -38,13 +41,12 @@ def extra_shapes(
     return {name: size for step in fusion for name, size in shapes.get(step, {}).items()}
 
 
-def separately(norm: Callable[[Tensors], Tensor], t: Tensors, activation: str | None) -> Tensor:
-    for addend in ("residual", "pre_bias"):
-        if addend in t:
-            t = {**t, "x": t["x"] + t[addend]}
-    y = norm(t)
+def separately(norm: Callable[[Tensors], Tensor], t: Tensors, activation: str | None) -> Outputs:
+    total = (t["x"] + t["residual"],) if "residual" in t else ()
+    x = total[0] if total else t["x"]
+    y = norm({**t, "x": x + t["pre_bias"] if "pre_bias" in t else x})
     if "scale" in t:
         y = y * (1 + t["scale"]) + t["shift"]
     if "post_add" in t:
         y = y + t["post_add"]
-    return ACTIVATIONS[activation](y) if activation else y
+    return (ACTIVATIONS[activation](y) if activation else y, *total)

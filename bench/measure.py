@@ -1,5 +1,6 @@
 """Checks and times one case."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from bench import contestants, timing
 from bench.cases import Case
 from bench.contestants import Contestant
 from bench.data import Data, gradients
+from bench.memory import saved_bytes
 from bench.norms import Tensors
 
 FLOOR, OURS, STOCK, COMPILED = "floor", "fastnorm", "stock", "compile"
@@ -28,6 +30,7 @@ class Result:
     case: Case
     mode: str  # "eager", or "graph" for a replayed CUDA graph
     seconds: dict[str, dict[str, float]]  # by direction and contestant
+    saved_bytes: dict[str, int]  # for backward, by contestant
     notes: dict[str, str] = field(default_factory=dict)  # by contestant
 
 
@@ -68,8 +71,7 @@ def copies_past_l2(case: Case, device: torch.device) -> int:
 
 def check_ours(case: Case, data: Data, contestant: Contestant) -> None:
     error = data.error(case, contestant)
-    # Operations beside the norm each round their own result.
-    if not error <= 1 + 2 * len(case.workload.fusion):
+    if not error <= 1:
         raise WrongResultError(f"{case}: fastnorm's error is {error:.1f} times the tolerance")
 
 
@@ -109,6 +111,8 @@ def measure(
     steps = {FLOOR: _floor_steps(inputs)}
     steps |= {name: steps_of(contestant, inputs) for name, contestant in admitted.items()}
 
+    saved = {n: saved_bytes(functools.partial(admitted[n], inputs[0][0])) for n in (OURS, STOCK)}
+
     cuda = device.type == "cuda"
     clock = timing.cuda_seconds if cuda else timing.cpu_seconds
     results = []
@@ -120,5 +124,5 @@ def measure(
                 turn = {name: timing.in_cuda_graph(step) for name, step in turn.items()}
             best = timing.race(turn, clock, rounds)
             seconds[direction] = {name: time / len(inputs) for name, time in best.items()}
-        results.append(Result(case, mode, seconds, notes))
+        results.append(Result(case, mode, seconds, saved, notes))
     return results

@@ -19,7 +19,7 @@ CASE_HEADER = f"{'workload':<23}{'shape':<19}{'dtype':<9}{'layout':<14}"
 _COLUMNS = f"{'µs':>9}{'GB/s':>7}{'/floor':>7}{'vs stock':>9}"
 HEADER = (
     f"{'':<{len(CASE_HEADER)}}{FORWARD:>{len(_COLUMNS)}}  {BOTH:>{len(_COLUMNS)}}\n"
-    f"{CASE_HEADER}{_COLUMNS}  {_COLUMNS}"
+    f"{CASE_HEADER}{_COLUMNS}  {_COLUMNS}  kept/stock"
 )
 
 
@@ -53,6 +53,10 @@ def ratio(result: Result, direction: str, numerator: str, denominator: str) -> f
     return result.seconds[direction][numerator] / result.seconds[direction][denominator]
 
 
+def _kept(result: Result) -> float:
+    return result.saved_bytes[OURS] / result.saved_bytes[STOCK]
+
+
 def _other_rivals(results: Iterable[Result]) -> list[str]:
     return sorted({name for r in results for name in r.seconds[FORWARD]} - {FLOOR, OURS, STOCK})
 
@@ -65,6 +69,7 @@ def row(result: Result) -> str:
             f"{seconds[OURS] * 1e6:9.0f}{rate:7.0f}{ratio(result, direction, OURS, FLOOR):7.2f}"
             f"{ratio(result, direction, STOCK, OURS):8.2f}x"
         )
+    cells.append(f"{_kept(result):10.2f}")
     last = list(result.seconds)[-1]
     cells += [
         f"{ratio(result, last, name, OURS):.2f}x vs {name}" for name in _other_rivals([result])
@@ -92,7 +97,12 @@ def _extreme(ratios: list[tuple[float, Case]], worst_is_largest: bool) -> dict[s
 
 
 def summarize(results: list[Result]) -> Iterator[dict[str, Any]]:
-    for norm, group in by_norm(results).items():
+    groups = by_norm(results)
+    if len({result.case.workload.norm for result in results}) > 1:
+        groups["every norm"] = [result for result in results if result.mode == "eager"]
+    for norm, group in groups.items():
+        kept = _extreme([(_kept(r), r.case) for r in group], worst_is_largest=True)
+        yield {"norm": norm, "direction": "memory", "figure": "kept, times stock's", **kept}
         for direction in group[0].seconds:
             figures = {"times the floor": (OURS, FLOOR), "stock, times the floor": (STOCK, FLOOR)}
             figures |= {f"speed-up over {n}": (n, OURS) for n in (STOCK, *_other_rivals(group))}

@@ -39,10 +39,12 @@ def count(case: Case, architecture: str, sampled_blocks: int | None) -> tuple[Tr
     inputs = list(with_gradients(tensors).values())
     dy = case.empty("cpu")
     with emulated_cuda(architecture, sampled_blocks=sampled_blocks) as forward:
-        y = contestants.ours(case.workload)(tensors)
+        outputs = contestants.ours(case.workload)(tensors)
     with emulated_cuda(architecture, sampled_blocks=sampled_blocks) as backward:
-        results = gradients(y, tensors, dy)
-    return _traffic(forward, case, [*inputs, y]), _traffic(backward, case, [*inputs, dy, *results])
+        results = gradients(outputs, tensors, dy)
+    return _traffic(forward, case, [*inputs, *outputs]), _traffic(
+        backward, case, [*inputs, *outputs, dy, *results]
+    )
 
 
 def _plan(launches: list[Launch]) -> str:

@@ -7,6 +7,7 @@ from fastnorm.modules.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fastnorm.modules.group import GroupNorm
 from fastnorm.modules.instance import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from fastnorm.modules.layer import LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
+from fastnorm.modules.sequential import Sequential
 from fastnorm.modules.sync import SyncBatchNorm
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "LayerNorm2d",
     "RMSNorm",
     "RMSNorm2d",
+    "Sequential",
     "SyncBatchNorm",
     "__version__",
     "functional",

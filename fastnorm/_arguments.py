@@ -16,15 +16,15 @@ def is_nested(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_nested
 
 
-def check_input(input: Tensor) -> None:
+def check_input(input: Tensor, name: str = "input") -> None:
     if not isinstance(input, Tensor):
-        raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
+        raise TypeError(f"{name} must be a Tensor, got {type(input).__name__}")
     if input.dtype not in _FLOATS:
         raise NotImplementedError(
-            f"input has dtype {input.dtype}, expected float32, float16, bfloat16 or float64"
+            f"{name} has dtype {input.dtype}, expected float32, float16, bfloat16 or float64"
         )
     if input.layout is not torch.strided or input.is_nested:
-        raise NotImplementedError(f"input has layout {input.layout}, expected a dense tensor")
+        raise NotImplementedError(f"{name} has layout {input.layout}, expected a dense tensor")
 
 
 def as_float(value: float, name: str) -> float:
@@ -63,9 +63,13 @@ def check_parameter(parameter: Tensor, name: str, input: Tensor, shape: tuple[in
             f"{name} has shape {list(parameter.shape)}, expected {list(shape)} for an input of "
             f"shape {list(input.shape)}"
         )
-    if not (parameter.is_cpu and input.is_cpu) and parameter.device != input.device:
+    check_device(parameter, name, input)
+
+
+def check_device(tensor: Tensor, name: str, input: Tensor) -> None:
+    if not (tensor.is_cpu and input.is_cpu) and tensor.device != input.device:
         raise RuntimeError(
-            f"{name} is on device {parameter.device}, expected the input's, {input.device}"
+            f"{name} is on device {tensor.device}, expected the input's, {input.device}"
         )
 
 

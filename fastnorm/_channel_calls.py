@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastnorm import _arguments
-from fastnorm._arguments import OutDtype
-from fastnorm._ops.channel import ChannelNorm, Running, channel_norm
-from fastnorm._ops.synchronized import synchronized_norm
+from fastnorm import _arguments, _fusion
+from fastnorm._fusion import Fusion
+from fastnorm._ops.channel import ChannelNorm, Running
 
 
 class Tracking(NamedTuple):
@@ -63,19 +62,13 @@ def _normalize(
     bias: Tensor | None,
     eps: float,
     tracking: Tracking,
-    out_dtype: OutDtype,
+    fusion: Fusion,
     peers: Any = None,
 ) -> Tensor:
     _check_affine(input, weight, bias)
     running = _running(input, groups, across_batch, tracking)
-    dtype = _arguments.output_dtype(out_dtype, input, input.dtype)
-    norm = ChannelNorm(groups, across_batch or not tracking.training, eps, dtype, running)
-    if groups == 0:
-        y = input.to(dtype, copy=True)
-    elif peers is None:
-        y = channel_norm(input, weight, bias, norm)
-    else:
-        y = synchronized_norm(input, weight, bias, norm, peers)
+    norm = ChannelNorm(groups, across_batch or not tracking.training, eps, running)
+    y = _fusion.channel_norm(input, weight, bias, norm, input.dtype, fusion, peers)
     if tracking.counter is not None:
         tracking.counter.add_(1)
     return y
@@ -94,7 +87,7 @@ def group_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    out_dtype: OutDtype,
+    fusion: Fusion,
 ) -> Tensor:
     groups = _arguments.as_groups(num_groups, _channels(input))
     _refuse_single_values(input, groups, "value per channel")
@@ -104,9 +97,9 @@ def group_norm(
         )
     autocast = _arguments.autocasts_to_float32(input)
     _check_affine(input, weight, bias, autocast)
-    dtype = _arguments.output_dtype(out_dtype, input, torch.float32 if autocast else input.dtype)
-    norm = ChannelNorm(groups, False, _arguments.as_float(eps, "eps"), dtype)
-    return channel_norm(input, weight, bias, norm)
+    norm = ChannelNorm(groups, False, _arguments.as_float(eps, "eps"))
+    dtype = torch.float32 if autocast else input.dtype
+    return _fusion.channel_norm(input, weight, bias, norm, dtype, fusion)
 
 
 def batch_norm(
@@ -115,7 +108,7 @@ def batch_norm(
     bias: Tensor | None,
     eps: float,
     tracking: Tracking,
-    out_dtype: OutDtype,
+    fusion: Fusion,
     peers: Any = None,
 ) -> Tensor:
     """`peers` is a process group that shares the batch."""
@@ -125,7 +118,7 @@ def batch_norm(
         raise ValueError(f"eps is {eps}, expected a positive value, or zero in evaluation mode")
     if tracking.training and peers is None:
         _refuse_single_values(input, channels, "value per channel")
-    return _normalize(input, channels, True, weight, bias, eps, tracking, out_dtype, peers)
+    return _normalize(input, channels, True, weight, bias, eps, tracking, fusion, peers)
 
 
 def instance_norm(
@@ -134,13 +127,13 @@ def instance_norm(
     bias: Tensor | None,
     eps: float,
     tracking: Tracking,
-    out_dtype: OutDtype,
+    fusion: Fusion,
 ) -> Tensor:
     channels = _channels(input, ValueError)
     if tracking.training:
         _refuse_single_values(input, input.shape[0] * channels, "spatial element")
     eps = _arguments.as_float(eps, "eps")
-    return _normalize(input, channels, False, weight, bias, eps, tracking, out_dtype)
+    return _normalize(input, channels, False, weight, bias, eps, tracking, fusion)
 
 
 def all_norm(
@@ -151,7 +144,7 @@ def all_norm(
     bias: Tensor | None,
     eps: float,
     tracking: Tracking,
-    out_dtype: OutDtype,
+    fusion: Fusion,
 ) -> Tensor:
     channels = _channels(input)
     groups = _arguments.as_groups(num_groups, channels)
@@ -161,4 +154,4 @@ def all_norm(
         sets = 1 if across_batch else input.shape[0]
         _refuse_single_values(input, sets * groups, "value per group")
     eps = _arguments.as_float(eps, "eps")
-    return _normalize(input, groups, across_batch, weight, bias, eps, tracking, out_dtype)
+    return _normalize(input, groups, across_batch, weight, bias, eps, tracking, fusion)

@@ -1,14 +1,18 @@
 """Layer and RMS norm, from unchecked arguments. Each refuses what its stock namesake does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from fastnorm import _arguments
-from fastnorm._arguments import OutDtype
-from fastnorm._ops import layer
+from fastnorm import _activations, _arguments, _fusion, _reference
+from fastnorm._fusion import Fusion
 from fastnorm._ops.layer import CHANNELS, LayerNorm
+
+# y, and the total if there was a residual.
+Results = tuple[Tensor, Any]
 
 # Stock's RMS norm joined autocast's float32 operators after torch 2.11.
 _RMS_AUTOCASTS = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
@@ -49,43 +53,76 @@ def _flat(parameter: Tensor | None) -> Tensor | None:
     return parameter if parameter is None or parameter.dim() == 1 else parameter.flatten()
 
 
+def _around_nested(
+    norm: Callable[[Tensor], Tensor], input: Tensor, residual: Tensor | None, fusion: Fusion
+) -> Results:
+    """Nested tensors are left to stock's operations."""
+    x = total = input if residual is None else input + residual
+    y = norm(x if fusion.pre_bias is None else x + fusion.pre_bias)
+    y = _reference.finish(y, *fusion[1:4], _activations.parse(fusion.activation), 1)
+    return y.to(_arguments.output_dtype(fusion.out_dtype, input, y.dtype)), total
+
+
+def _offset(weight: Tensor | None, offset: float) -> Tensor | None:
+    return weight if weight is None or offset == 0 else weight + offset
+
+
+def _total_dtype(input: Tensor, residual: Tensor | None) -> torch.dtype:
+    if residual is None:
+        return input.dtype
+    _fusion.check_like_input(residual, "residual", input)
+    return torch.promote_types(input.dtype, residual.dtype)
+
+
 def layer_norm(
     input: Tensor,
+    residual: Tensor | None,
     normalized_shape: Sequence[int] | None,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    out_dtype: OutDtype,
-) -> Tensor:
+    weight_offset: float,
+    fusion: Fusion,
+) -> Results:
+    weight_offset = _arguments.as_float(weight_offset, "weight_offset")
     if normalized_shape is not None and _arguments.is_nested(input):
-        y = torch.nn.functional.layer_norm(input, list(normalized_shape), weight, bias, eps)
-        return y.to(_arguments.output_dtype(out_dtype, input, y.dtype))
+        given = (list(normalized_shape), _offset(weight, weight_offset), bias, eps)
+        return _around_nested(lambda x: functional.layer_norm(x, *given), input, residual, fusion)
     dimensions, shape = _normalized(input, normalized_shape, RuntimeError)
-    autocast = _arguments.autocasts_to_float32(input)
-    _arguments.check_pair(input, shape, autocast, "weight", weight, "bias", bias)
-    dtype = _arguments.output_dtype(out_dtype, input, torch.float32 if autocast else input.dtype)
-    norm = LayerNorm(dimensions, True, _arguments.as_float(eps, "eps"), dtype)
-    return layer.layer_norm(input, _flat(weight), _flat(bias), norm)
+    dtype = _total_dtype(input, residual)
+    autocast = _arguments.autocasts_to_float32(input) and dtype is not torch.float64
+    # The parameters may go with either of two dtypes that are added.
+    mixed = residual is not None and residual.dtype is not input.dtype
+    wider = residual if residual is not None and dtype is residual.dtype else input
+    _arguments.check_pair(wider, shape, autocast or mixed, "weight", weight, "bias", bias)
+    norm = LayerNorm(dimensions, True, weight_offset, _arguments.as_float(eps, "eps"))
+    dtype = torch.float32 if autocast else dtype
+    return _fusion.layer_norm(input, residual, _flat(weight), _flat(bias), norm, dtype, fusion)
 
 
 def rms_norm(
     input: Tensor,
+    residual: Tensor | None,
     normalized_shape: Sequence[int] | None,
     weight: Tensor | None,
     eps: float | None,
-    out_dtype: OutDtype,
-) -> Tensor:
+    weight_offset: float,
+    fusion: Fusion,
+) -> Results:
+    weight_offset = _arguments.as_float(weight_offset, "weight_offset")
     if normalized_shape is not None and _arguments.is_nested(input):
-        y = torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
-        return y.to(_arguments.output_dtype(out_dtype, input, y.dtype))
+        given = (list(normalized_shape), _offset(weight, weight_offset), eps)
+        return _around_nested(lambda x: functional.rms_norm(x, *given), input, residual, fusion)
     dimensions, shape = _normalized(input, normalized_shape, ValueError)
-    precise = torch.float64 if input.dtype is torch.float64 else torch.float32
+    dtype = _total_dtype(input, residual)
+    precise = _reference.precise(dtype)
     if weight is not None:
         _arguments.check_parameter(weight, "weight", input, shape)
         # Stock takes a weight of any dtype here.
         if weight.dtype is torch.float64 or not weight.is_floating_point():
             weight = weight.to(precise)
     eps = torch.finfo(precise).eps if eps is None else _arguments.as_float(eps, "eps")
-    autocast = _RMS_AUTOCASTS and _arguments.autocasts_to_float32(input)
-    dtype = _arguments.output_dtype(out_dtype, input, torch.float32 if autocast else input.dtype)
-    return layer.layer_norm(input, _flat(weight), None, LayerNorm(dimensions, False, eps, dtype))
+    if _RMS_AUTOCASTS and _arguments.autocasts_to_float32(input):
+        dtype = precise
+    norm = LayerNorm(dimensions, False, weight_offset, eps)
+    return _fusion.layer_norm(input, residual, _flat(weight), None, norm, dtype, fusion)

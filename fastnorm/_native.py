@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-# In the order of csrc/detect. "avx512" has the BF16 instructions, "avx512f" does not.
+# In the order of csrc/detect. "avx512" has the BF16 instructions, "avx512f" does not;
+# they share a library.
 CPU_LEVELS = ("baseline", "avx2", "avx512f", "avx512")
 
 _NOT_BUILT = "fastnorm was not compiled; run `pip install .` or `make build` in its checkout"
@@ -33,26 +34,33 @@ _built = (folder / "build.json").exists()
 build: dict[str, Any] = json.loads((folder / "build.json").read_text()) if _built else {}
 
 
+def cpu_library(level: str) -> str:
+    return level.removesuffix("f")
+
+
 def supported_cpu_levels() -> tuple[str, ...]:
     if not _built:
         return ()
-    return CPU_LEVELS[: ctypes.CDLL(str(folder / "detect.so")).fastnorm_cpu_level() + 1]
+    runs = CPU_LEVELS[: ctypes.CDLL(str(folder / "detect.so")).fastnorm_cpu_level() + 1]
+    return tuple(level for level in runs if cpu_library(level) in build["cpu"])
 
 
 def _choose_cpu_level() -> str | None:
     cap = os.environ.get("FASTNORM_CPU_ISA") or CPU_LEVELS[-1]
     if cap not in CPU_LEVELS:
         raise ValueError(f"FASTNORM_CPU_ISA is {cap!r}, expected one of {', '.join(CPU_LEVELS)}")
-    allowed = supported_cpu_levels()[: CPU_LEVELS.index(cap) + 1]
+    allowed = [x for x in supported_cpu_levels() if CPU_LEVELS.index(x) <= CPU_LEVELS.index(cap)]
     return allowed[-1] if allowed else None
 
 
 def _load(name: str) -> str | None:
     """Returns what went wrong, if anything."""
     try:
-        ctypes.CDLL(str(folder / f"{name}.so"))
+        library = ctypes.CDLL(str(folder / f"{name}.so"))
     except OSError as error:
         return f"{error}; reinstall fastnorm beside torch {torch.__version__}"
+    if name == "cpu_avx512" and cpu_level == "avx512":
+        library.fastnorm_use_avx512_bf16()
     return None
 
 
@@ -69,7 +77,12 @@ def _load_cuda() -> str | None:
 
 
 cpu_level = _choose_cpu_level()
-cpu_problem = _load(f"cpu_{cpu_level}") if cpu_level else _NOT_BUILT
+cpu_problem = _load(f"cpu_{cpu_library(cpu_level)}") if cpu_level else _NOT_BUILT
+if _built and not cpu_level:
+    cpu_problem = (
+        f"they were built only for {', '.join(build['cpu'])}, which this processor or "
+        "FASTNORM_CPU_ISA rules out; reinstall fastnorm without FASTNORM_BUILD_CPU_ISA"
+    )
 cuda_problem = _load_cuda()
 
 

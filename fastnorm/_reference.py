@@ -11,6 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastnorm import _activations
+from fastnorm._activations import Activation
+
 # Stacks the tensors of the processes that share a batch.
 Gather = Callable[[Tensor], Tensor]
 
@@ -24,9 +27,43 @@ class Centred(NamedTuple):
     values: Tensor | int  # per statistic
 
 
+def precise(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def aligned(modifier: Tensor, rank: int, dimensions: int) -> Tensor:
+    """A norm over channels, which has 0 `dimensions`, also takes a bare [C] or [N, C]."""
+    if dimensions or modifier.dim() == rank:
+        return modifier
+    return modifier[(..., *[None] * (rank - 2))]
+
+
+def add_before(x: Tensor, pre_bias: Tensor | None, dimensions: int) -> Tensor:
+    if pre_bias is None:
+        return x
+    return x.to(precise(x.dtype)) + aligned(pre_bias, x.dim(), dimensions)
+
+
+def finish(
+    y: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    post_add: Tensor | None,
+    activation: Activation,
+    dimensions: int,
+) -> Tensor:
+    if scale is not None:
+        dtype = torch.promote_types(y.dtype, scale.dtype)
+        y = y * (1 + aligned(scale, y.dim(), dimensions).to(dtype))
+    if shift is not None:
+        y = y + aligned(shift, y.dim(), dimensions)
+    if post_add is not None:
+        y = y + post_add
+    return _activations.apply(y, *activation)
+
+
 def _grouped(x: Tensor, groups: int) -> Tensor:
-    precise = x.to(torch.promote_types(x.dtype, torch.float32))
-    return precise.unflatten(1, (groups, x.shape[1] // groups))
+    return x.to(precise(x.dtype)).unflatten(1, (groups, x.shape[1] // groups))
 
 
 def _like(vector: Tensor, grouped: Tensor) -> Tensor:
@@ -85,75 +122,25 @@ def channel_norm(
     return y.flatten(1, 2)
 
 
-def channel_norm_backward(
-    dy: Tensor,
-    centred: Centred,
-    weight: Tensor | None,
-    eps: float,
-    across_batch: bool,
-    frozen: bool,
-    gather: Gather | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x, weight and bias, in at least float32."""
-    inverse_std = torch.rsqrt(centred.variance + eps)
-    normalized = centred.deviation * inverse_std
-    dy = _grouped(dy, normalized.shape[1])
-    flow = dy if weight is None else dy * _like(weight, dy)
-    if not frozen:
-        sums = torch.stack([_total(flow, across_batch), _total(flow * normalized, across_batch)])
-        if gather:
-            sums = gather(sums).sum(0)
-        flow = flow - (sums[0] + normalized * sums[1]) / centred.values
-    others = [0, *range(3, dy.dim())]
-    dweight, dbias = (dy * normalized).sum(others), dy.sum(others)
-    return (flow * inverse_std).flatten(1, 2), dweight.flatten(), dbias.flatten()
-
-
-def _layer_terms(
-    x: Tensor, dimensions: int, centred: bool, eps: float
-) -> tuple[Tensor, Tensor, list[int]]:
-    """The normalized input, the inverse standard deviation, and the dimensions that they span."""
-    span = list(range(x.dim() - dimensions, x.dim())) if dimensions else [1]
-    deviation = x.to(torch.promote_types(x.dtype, torch.float32))
-    if centred:
-        deviation = deviation - deviation.detach().mean(span, keepdim=True)
-        deviation = deviation - deviation.mean(span, keepdim=True)
-    inverse_std = torch.rsqrt((deviation * deviation).mean(span, keepdim=True) + eps)
-    return deviation * inverse_std, inverse_std, span
-
-
-def _along(flat: Tensor, like: Tensor, span: list[int]) -> Tensor:
-    shape = [size if i in span else 1 for i, size in enumerate(like.shape)]
-    return flat.to(like.dtype).reshape(shape)
-
-
 def layer_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     dimensions: int,
     centred: bool,
+    weight_offset: float,
     eps: float,
 ) -> Tensor:
     """Over the last `dimensions`, or dimension 1 if that is 0. Weight and bias are flat."""
-    y, _, span = _layer_terms(x, dimensions, centred, eps)
-    if weight is not None:
-        y = y * _along(weight, y, span)
-    if bias is not None:
-        y = y + _along(bias, y, span)
-    return y.contiguous() if dimensions else y
-
-
-def layer_norm_backward(
-    dy: Tensor, x: Tensor, weight: Tensor | None, dimensions: int, centred: bool, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    normalized, inverse_std, span = _layer_terms(x, dimensions, centred, eps)
-    dy = dy.to(normalized.dtype)
-    flow = dy if weight is None else dy * _along(weight, dy, span)
-    dx = flow - normalized * (flow * normalized).mean(span, keepdim=True)
+    span = list(range(x.dim() - dimensions, x.dim())) if dimensions else [1]
+    shape = [size if i in span else 1 for i, size in enumerate(x.shape)]
+    y = x.to(precise(x.dtype))
     if centred:
-        dx = dx - flow.mean(span, keepdim=True)
-    # The extra dimension keeps the list from being empty, which would mean all of them.
-    others = [0, *(i + 1 for i in range(x.dim()) if i not in span)]
-    dweight, dbias = (terms[None].sum(others).flatten() for terms in (dy * normalized, dy))
-    return dx * inverse_std, dweight, dbias
+        y = y - y.detach().mean(span, keepdim=True)
+        y = y - y.mean(span, keepdim=True)
+    y = y * torch.rsqrt((y * y).mean(span, keepdim=True) + eps)
+    if weight is not None:
+        y = y * (weight.to(y.dtype).reshape(shape) + weight_offset)
+    if bias is not None:
+        y = y + bias.to(y.dtype).reshape(shape)
+    return y.contiguous() if dimensions else y

@@ -1,20 +1,28 @@
 """The norms as functions, with the signatures of `torch.nn.functional`.
 
-Each also takes `out_dtype`: a dtype, `"input"`, or `None` for the dtype that stock would return.
+Each also takes the keywords of
+
+    y = activation(norm(x + pre_bias) * (1 + scale) + shift + post_add)
+
+and `out_dtype`: a dtype, `"input"`, or `None` for the dtype that stock would return for that
+formula. The layer and RMS norms take `weight_offset`, which is added to the weight in float32.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import ParamSpec
+from typing import ParamSpec, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from fastnorm import _arguments, _channel_calls, _layer_calls
 from fastnorm._arguments import OutDtype, as_float
 from fastnorm._channel_calls import Tracking
+from fastnorm._fusion import Fusion
 
 __all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
     "all_norm",
     "batch_norm",
     "group_norm",
@@ -26,13 +34,14 @@ __all__ = [
 ]
 
 _P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
-def _overridable(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+def _overridable(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Lets tensor subclasses, proxies and function modes see the call, as they see stock's."""
 
     @functools.wraps(function)
-    def public(*arguments: _P.args, **keywords: _P.kwargs) -> Tensor:
+    def public(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
         given = (*arguments, *keywords.values())
         # Nested tensors would mistake a function of ours for stock's of the same name.
         if has_torch_function(given) and not any(map(_arguments.is_nested, given)):
@@ -50,10 +59,16 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
     out_dtype: OutDtype = None,
 ) -> Tensor:
     """Normalizes each sample's groups of channels. Returns float32 under CUDA autocast."""
-    return _channel_calls.group_norm(input, num_groups, weight, bias, eps, out_dtype)
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+    return _channel_calls.group_norm(input, num_groups, weight, bias, eps, fusion)
 
 
 @_overridable
@@ -67,12 +82,18 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
     out_dtype: OutDtype = None,
 ) -> Tensor:
     """Normalizes each channel over the batch, updating the running statistics if `training`, and
     otherwise with them."""
     tracking = Tracking(running_mean, running_var, bool(training), as_float(momentum, "momentum"))
-    return _channel_calls.batch_norm(input, weight, bias, eps, tracking, out_dtype)
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+    return _channel_calls.batch_norm(input, weight, bias, eps, tracking, fusion)
 
 
 @_overridable
@@ -86,12 +107,18 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
     out_dtype: OutDtype = None,
 ) -> Tensor:
     """Normalizes each channel of each sample. Running statistics follow the samples' average."""
     momentum = as_float(momentum, "momentum")
     tracking = Tracking(running_mean, running_var, bool(use_input_stats), momentum)
-    return _channel_calls.instance_norm(input, weight, bias, eps, tracking, out_dtype)
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+    return _channel_calls.instance_norm(input, weight, bias, eps, tracking, fusion)
 
 
 @_overridable
@@ -107,6 +134,11 @@ def all_norm(
     running_var: Tensor | None = None,
     training: bool = True,
     momentum: float = 0.1,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
     out_dtype: OutDtype = None,
 ) -> Tensor:
     """Normalizes groups of channels, over the batch as well if `across_batch`.
@@ -114,8 +146,9 @@ def all_norm(
     Weight and bias are per channel, and running statistics per group. See `fastnorm.AllNorm`.
     """
     tracking = Tracking(running_mean, running_var, bool(training), as_float(momentum, "momentum"))
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
     return _channel_calls.all_norm(
-        input, num_groups, bool(across_batch), weight, bias, eps, tracking, out_dtype
+        input, num_groups, bool(across_batch), weight, bias, eps, tracking, fusion
     )
 
 
@@ -127,12 +160,19 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
+    weight_offset: float = 0.0,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
     out_dtype: OutDtype = None,
 ) -> Tensor:
     """Normalizes over the last dimensions. Strided rows are read where they lie, and the result is
     contiguous. Returns float32 under CUDA autocast."""
     shape = _layer_calls.as_shape(normalized_shape)
-    return _layer_calls.layer_norm(input, shape, weight, bias, eps, out_dtype)
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+    return _layer_calls.layer_norm(input, None, shape, weight, bias, eps, weight_offset, fusion)[0]
 
 
 @_overridable
@@ -142,12 +182,19 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    weight_offset: float = 0.0,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
     out_dtype: OutDtype = None,
 ) -> Tensor:
     """Divides by the root mean square over the last dimensions. `eps=None` is the machine epsilon
     of float32, or of float64 for a float64 input."""
     shape = _layer_calls.as_shape(normalized_shape)
-    return _layer_calls.rms_norm(input, shape, weight, eps, out_dtype)
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+    return _layer_calls.rms_norm(input, None, shape, weight, eps, weight_offset, fusion)[0]
 
 
 @_overridable
@@ -157,10 +204,17 @@ def layer_norm_2d(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
+    weight_offset: float = 0.0,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
     out_dtype: OutDtype = None,
 ) -> Tensor:
     """Layer norm over dimension 1 at every position, for any rank from 3. Keeps the layout."""
-    return _layer_calls.layer_norm(input, None, weight, bias, eps, out_dtype)
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+    return _layer_calls.layer_norm(input, None, None, weight, bias, eps, weight_offset, fusion)[0]
 
 
 @_overridable
@@ -169,7 +223,70 @@ def rms_norm_2d(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    weight_offset: float = 0.0,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
     out_dtype: OutDtype = None,
 ) -> Tensor:
     """RMS norm over dimension 1 at every position, for any rank from 3. Keeps the layout."""
-    return _layer_calls.rms_norm(input, None, weight, eps, out_dtype)
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+    return _layer_calls.rms_norm(input, None, None, weight, eps, weight_offset, fusion)[0]
+
+
+@_overridable
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    weight_offset: float = 0.0,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    out_dtype: OutDtype = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `layer_norm(total)` and `total = x + residual`, which has the promoted dtype.
+
+    Backward keeps `total`, so it must not be changed in place.
+    """
+    shape = _layer_calls.as_shape(normalized_shape)
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+    return _layer_calls.layer_norm(
+        x, _given(residual), shape, weight, bias, eps, weight_offset, fusion
+    )
+
+
+@_overridable
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    pre_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    out_dtype: OutDtype = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `rms_norm(total)` and `total = x + residual`. See `add_layer_norm`."""
+    shape = _layer_calls.as_shape(normalized_shape)
+    fusion = Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+    return _layer_calls.rms_norm(x, _given(residual), shape, weight, eps, weight_offset, fusion)
+
+
+def _given(residual: Tensor) -> Tensor:
+    if residual is None:
+        raise TypeError("residual must be a Tensor, got None")
+    return residual

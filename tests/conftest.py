@@ -14,6 +14,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=(hypothesis.Phase.explicit, hypothesis.Phase.generate, hypothesis.Phase.shrink),
     max_examples=int(os.environ.get("FASTNORM_TEST_EXAMPLES", "150")),
     suppress_health_check=list(hypothesis.HealthCheck),
 )

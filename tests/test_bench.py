@@ -36,14 +36,24 @@ def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path, capsys):
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_it_takes_a_fusion(capsys):
-    main([*TINY, "--fusion", "pre_bias+modulation+post_add+relu", "--layout", "channels_last"])
+@pytest.mark.parametrize("norm", ["group", "instance", "rms"])
+def test_it_takes_a_fusion(capsys, norm):
+    steps = "add+pre_bias+modulation+post_add+relu"
+    main([*TINY, "--norm", norm, "--fusion", steps, "--layout", "contiguous"])
     assert "[3/3]" in capsys.readouterr().out
+
+
+def test_it_reports_what_is_kept_for_backward(tmp_path):
+    shape = ["--shape", "2x8x64x64", "--fusion", "silu", "--dtype", "float32"]
+    main([*TINY, *shape, "--json", str(tmp_path / "r.json")])
+    for result in json.loads((tmp_path / "r.json").read_text())["results"]:
+        tensors = {name: size / 2**18 for name, size in result["saved_bytes"].items()}
+        assert tensors == pytest.approx({"fastnorm": 1, "stock": 2}, rel=0.01)
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):
     def wrong(workload, real=contestants.ours):
-        return lambda t: real(workload)(t) * (1 if t["x"].dtype == torch.float64 else 1.001)
+        return lambda t: (real(workload)(t)[0] * (1 if t["x"].dtype == torch.float64 else 1.001),)
 
     monkeypatch.setattr(contestants, "ours", wrong)
     with pytest.raises(SystemExit, match="times the tolerance"):

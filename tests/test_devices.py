@@ -103,5 +103,6 @@ def test_the_check_reaches_every_cuda_kernel():
     with emulated_cuda("sm_90") as run:
         assert _selfcheck.check(torch.device("cpu"))
     launched = {launch.kernel for launch in run.kernels}
-    kernels, directions, dtypes = 3 + 3 + 2 + 1, 2, 5  # planar, interleaved, rows, columns
-    assert sum("combine" not in name for name in launched) == kernels * directions * dtypes
+    channels = 2 * (3 * 2 + 3 * 2 - 1) * 5  # two families, each fused too except a forward reduce
+    rows, columns = 2 * 2 * 7, 2 * 5
+    assert sum("combine" not in name for name in launched) == channels + rows + columns

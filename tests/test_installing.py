@@ -10,11 +10,17 @@ import venv
 import pytest
 import torch
 
+from fastnorm import _native
 from tests.commands import ROOT, run
 from tools import qualify
 from tools.packaging import cuda_toolkit
 
 pytestmark = pytest.mark.tooling
+
+QUICK_BUILD = {
+    "FASTNORM_BUILD_CUDA": 0,
+    "FASTNORM_BUILD_CPU_ISA": _native.cpu_library(_native.cpu_level),
+}
 
 
 @pytest.fixture
@@ -31,7 +37,7 @@ def test_pip_installs_a_package_that_trains_outside_the_checkout(checkout, tmp_p
     (packages / "outer.pth").write_text("\n".join(site.getsitepackages()))
     python = environment / "bin" / "python"
 
-    log = run(python, "-m", "pip", "install", "-v", checkout, cwd=tmp_path, FASTNORM_BUILD_CUDA=0)
+    log = run(python, "-m", "pip", "install", "-v", checkout, cwd=tmp_path, **QUICK_BUILD)
     assert "Collecting torch" not in log
     script = shutil.copy(checkout / "tests" / "training.py", tmp_path)
     assert str(packages) in run(python, script, cwd=tmp_path)
@@ -59,8 +65,8 @@ def test_a_rehearsal_of_qualify_runs_every_stage(checkout, tmp_path):
         "ARGS=--rehearse --patience 6",
         cwd=checkout,
         PATH=path,
-        FASTNORM_BUILD_CUDA=0,
         MAKEFLAGS="",
+        **QUICK_BUILD,
     )
     stages = json.loads((out / "qualify.json").read_text())["stages"]
     assert list(stages) == ["build", "check", "tests", "memcheck", "racecheck", "bench", "compile"]

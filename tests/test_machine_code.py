@@ -1,5 +1,6 @@
 """What nvcc makes of the kernels. The emulator cannot see spills or split vector accesses."""
 
+import functools
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from fastnorm import _native
 from tests.commands import ROOT
 
 pytestmark = pytest.mark.tooling
@@ -23,12 +25,22 @@ def tool(name):
     return shutil.which(name, path=os.pathsep.join(folders)) or pytest.skip(f"needs {name}")
 
 
-def disassemble(source, architecture, folder):
-    """Each kernel's SASS by its name."""
+def compiled(source, architecture, folder):
     binary = folder / "kernels.cubin"
     flags = ["-std=c++17", "-O3", f"-I{ROOT / 'csrc'}", f"-arch={architecture}", "-cubin"]
-    strict = "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror"
-    subprocess.run([tool("nvcc"), *flags, strict, source, "-o", binary], check=True)
+    subprocess.run([tool("nvcc"), *flags, ROOT / "csrc/cuda" / source, "-o", binary], check=True)
+    return binary
+
+
+@functools.cache
+def built_kernels(architecture):
+    """Those of the library in use, if it has just this architecture."""
+    built = _native.build.get("cuda", {}).get("machine_code")
+    return disassemble(_native.folder / "cuda.so") if built == [int(architecture[3:])] else None
+
+
+def disassemble(binary):
+    """Each kernel's SASS by its name."""
     cuobjdump = tool("cuobjdump")
     environment = os.environ | {"NVDISASM_PATH": str(Path(tool("nvdisasm")).parent)}
     listing = subprocess.check_output([cuobjdump, "-sass", binary], text=True, env=environment)
@@ -45,23 +57,29 @@ def accesses(sass, kind):
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_kernels_move_whole_vectors_and_use_no_local_memory(source, architecture, tmp_path):
-    kernels = disassemble(ROOT / "csrc" / "cuda" / source, architecture, tmp_path)
+    family = source.removesuffix(".cu")
+    kernels = built_kernels(architecture) or disassemble(compiled(source, architecture, tmp_path))
+    kernels = {name: sass for name, sass in kernels.items() if f"cuda::{family}::" in name}
     assert kernels
     for name, sass in kernels.items():
         assert not accesses(sass, "LDL") and not accesses(sass, "STL"), name
-        assert not re.search(r"\b(ATOM|ATOMG|ATOMS|RED)\b", sass), name
-        if "combine" in name:
+        # Only a mask's shared bytes take atomics, and those of integers do not depend on order.
+        atomics = set(re.findall(r"\b(?:ATOM[GS]?|REDG?)\.E\.(\w+)|\bATOMS\b", sass))
+        assert atomics <= ({"AND", "OR"} if re.search("Forward<.*true>", name) else set()), name
+        if family == "combine":
             continue
         # A vector is 128 bits of the wider tensor, so 64 of a 16-bit one beside float32.
         kernel, x, y = re.search(r"(\w+)<(?:[\w:]+<)?([\w:]+), ([\w:]+)", name).groups()
+        x_bits, y_bits = (128 if x == y or own == "float" else 64 for own in (x, y))
         forward = "forward<" in name.lower()
-        x_bits = 128 if x == y else 64
-        read = [x_bits] if forward else [x_bits, 128]
-        if kernel not in ("reduce", "apply"):
+        read = [x_bits] if forward else [x_bits, y_bits]
+        streams = kernel in ("reduce", "apply")
+        batch = 2 if re.search("Backward<.*true>", name) else 4
+        if not streams:
             assert set(read) <= set(accesses(sass, "LDGSTS")), name
         else:  # several loads are in flight
             for bits in read:
-                assert accesses(sass, "LDG").count(bits) >= 4 * read.count(bits), name
+                assert accesses(sass, "LDG").count(bits) >= batch * read.count(bits), name
         if kernel != "reduce":
-            stores = 4 if kernel in ("read_once", "apply") else 1
-            assert accesses(sass, "STG").count(128 if forward else x_bits) >= stores, name
+            stores = accesses(sass, "STG").count(y_bits if forward else x_bits)
+            assert stores >= (batch if streams else 1), name

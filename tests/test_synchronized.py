@@ -78,6 +78,29 @@ def uneven_batches(rank, device):
             compare_step(ours, stock, x + (1e4 if dtype == torch.float32 else 1), sizes, rank)
 
 
+def fused(rank, device):
+    sizes, small = [3, 0, 1], (4, 6, 1, 1)
+    for layout, activation in itertools.product(("contiguous", "channels_last"), ("relu", "silu")):
+        ours, stock = layers(device)
+        x, post_add, dy = (random((4, 6, 5, 7), device, layout=layout) for _ in range(3))
+        given = {"pre_bias": random(small, device), "scale": random(small, device)}
+        given = {"input": x, "post_add": post_add, **given}
+        whole = {name: exact(leaf(tensor)) for name, tensor in given.items()}
+        z = stock(whole["input"] + whole["pre_bias"]) * (1 + whole["scale"]) + whole["post_add"]
+        expected = getattr(nn.functional, activation)(z)
+        truths = torch.autograd.grad(expected, (*whole.values(), stock.weight), exact(dy))
+        own = {name: leaf(share(tensor, sizes, rank)) for name, tensor in given.items()}
+        with Watch() as watch:
+            y = ours(**own, activation=activation)
+            found = torch.autograd.grad(y, (*own.values(), ours.weight), share(dy, sizes, rank))
+        assert len(watch.seen) == 2, watch.seen
+        assert_close(y, share(expected, sizes, rank), "y")
+        for name, gradient, truth in zip(own, found, truths, strict=False):
+            assert_close(gradient, share(truth, sizes, rank), name)
+        assert_close(summed(found[-1]), truths[-1], "weight")
+        assert_close(ours.running_mean, stock.running_mean, "running_mean")
+
+
 def nothing_anywhere(rank, device):
     for dtype in (torch.float32, torch.float64):
         ours, _ = layers(device, dtype)
@@ -154,6 +177,7 @@ def stock_is_still_refused_on_the_cpu(rank, device):
 
 SCENARIOS = [
     uneven_batches,
+    fused,
     nothing_anywhere,
     process_groups,
     no_collective_where_none_is_needed,

@@ -39,6 +39,11 @@ ScalarType torch_dtype(Dtype dtype) {
   return dtype == Dtype::float16 ? ScalarType::Half : ScalarType::BFloat16;
 }
 
+Activation activation_of(int64_t kind, double slope) {
+  require(0 <= kind && kind < Activation::kinds, "there is no activation number ", kind);
+  return {static_cast<Activation::Kind>(kind), static_cast<float>(slope)};
+}
+
 Call::Call(const Tensor& input) : device_(input.get_device_index()) {
   check_device(input, "input");
   if (input.is_cuda()) guard_.emplace(device_);
@@ -50,14 +55,11 @@ void Call::check_device(const Tensor& tensor, const char* name) const {
           name, " is not on the same device as the other tensors");
 }
 
-bool Call::check_gradient(const Tensor& dy, const Tensor& x) const {
-  check_device(dy, "grad_output");
-  require(dy.sizes().equals(x.sizes()), "grad_output has shape ", Shape{dy.sizes()},
+Dtype Call::check_like(const Tensor& tensor, const Tensor& x, const char* name) const {
+  check_device(tensor, name);
+  require(tensor.sizes().equals(x.sizes()), name, " has shape ", Shape{tensor.sizes()},
           ", expected the input's, ", Shape{x.sizes()});
-  const bool is_float = dy.scalar_type() == ScalarType::Float;
-  require(is_float || dy.scalar_type() == x.scalar_type(), "grad_output has dtype ",
-          dy.scalar_type(), ", expected Float or the input's, ", x.scalar_type());
-  return is_float;
+  return kernel_dtype(tensor.scalar_type(), name);
 }
 
 Tensor Call::empty(Sizes sizes, Sizes strides, ScalarType type) const {
@@ -110,13 +112,32 @@ Parameter Call::parameter(const OptionalTensor& tensor, int64_t length, const ch
   return {data(*tensor, access), stride, dtype};
 }
 
-Tensor Call::sum_vector(std::optional<ScalarType> type, int64_t length, bool empty_input,
-                        Parameter& target) const {
+Parameter Call::modifier(const OptionalTensor& tensor, int64_t sets, int64_t length,
+                         const char* name) const {
+  if (!tensor) return {};
+  check_device(*tensor, name);
+  const Sizes sizes = tensor->sizes(), strides = tensor->strides();
+  require(sizes.size() == 2 && (sizes[0] == 1 || sizes[0] == sets) && sizes[1] == length, name,
+          " has shape ", Shape{sizes}, ", expected [1 or ", sets, ", ", length, "]");
+  const Dtype dtype = kernel_dtype(tensor->scalar_type(), name);
+  return {data(*tensor, Access::read), strides[1], dtype, sizes[0] > 1 ? strides[0] : 0};
+}
+
+Tensor Call::gradient(std::optional<ScalarType> type, Sizes sizes, bool empty_input,
+                      Parameter& target) const {
   if (!type) return {};
-  Tensor vector = empty({length}, *type);
-  if (empty_input) return torch::stable::zero_(vector);
-  target = parameter(vector, length, "a parameter's gradient", Access::write);
-  return vector;
+  const Dtype dtype = kernel_dtype(*type, "a parameter's gradient");
+  Tensor tensor = empty(sizes, *type);
+  if (empty_input) return torch::stable::zero_(tensor);
+  target = {data(tensor, Access::write), 1, dtype, sizes.size() == 2 && sizes[0] > 1 ? sizes[1] : 0};
+  return tensor;
+}
+
+Tensor Call::gradient(const OptionalTensor& like, bool needed, bool empty_input,
+                      Parameter& target) const {
+  if (!needed) return {};
+  require(like.has_value(), "the gradient of an absent tensor was asked for");
+  return gradient(like->scalar_type(), like->sizes(), empty_input, target);
 }
 
 const void* Call::records(const Tensor& tensor, Sizes sizes, size_t alignment,

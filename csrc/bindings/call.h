@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "bindings/platform.h"
+#include "core/activation.h"
 #include "core/dtype.h"
 #include "core/runtime.h"
 
@@ -42,6 +43,7 @@ void require(bool condition, const Parts&... message) {
 
 Dtype kernel_dtype(ScalarType type, const char* name);
 ScalarType torch_dtype(Dtype dtype);
+Activation activation_of(int64_t kind, double slope);
 
 class Call final : public Runtime {
  public:
@@ -50,8 +52,8 @@ class Call final : public Runtime {
 
   void check_device(const Tensor& tensor, const char* name) const;
 
-  // Returns whether it is float32.
-  bool check_gradient(const Tensor& dy, const Tensor& x) const;
+  // That the tensor is on the call's device and has the shape of x. Returns its dtype.
+  Dtype check_like(const Tensor& tensor, const Tensor& x, const char* name) const;
 
   Tensor empty(Sizes sizes, Sizes strides, ScalarType type) const;
   Tensor empty(Sizes sizes, ScalarType type) const;
@@ -66,16 +68,31 @@ class Call final : public Runtime {
   Parameter parameter(const OptionalTensor& tensor, int64_t length, const char* name,
                       Access access = Access::read) const;
 
+  // The same with a row for each of `sets` sets, or one row for all.
+  Parameter modifier(const OptionalTensor& tensor, int64_t sets, int64_t length,
+                     const char* name) const;
+
   // A parameter's gradient, if its dtype is given, which the backend writes through `target`. Over
   // an empty input it is zero.
-  Tensor sum_vector(std::optional<ScalarType> type, int64_t length, bool empty_input,
-                    Parameter& target) const;
+  Tensor gradient(std::optional<ScalarType> type, Sizes sizes, bool empty_input,
+                  Parameter& target) const;
+  Tensor gradient(const OptionalTensor& like, bool needed, bool empty_input,
+                  Parameter& target) const;
 
   // A tensor that another of our operators made: float32, contiguous, of these sizes, and aligned
   // to its last dimension, which is a struct T.
   template <class T>
   const T* records(const Tensor& tensor, Sizes sizes, const char* name) const {
     return static_cast<const T*>(records(tensor, sizes, alignof(T), name));
+  }
+
+  // A new one, which the backend writes through `target`, or which is zero if the backend is idle.
+  template <class T>
+  Tensor new_records(Sizes sizes, bool idle, T*& target) const {
+    Tensor tensor = empty(sizes, ScalarType::Float);
+    if (idle) return torch::stable::zero_(tensor);
+    target = static_cast<T*>(data(tensor, Access::write));
+    return tensor;
   }
 
   int device() const override { return device_; }

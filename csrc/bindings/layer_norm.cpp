@@ -39,104 +39,155 @@ std::optional<RowOffsets> find_rows(const Tensor& tensor, size_t first_normalize
   return rows;
 }
 
-struct Readable {
-  Tensor tensor;
-  RowOffsets rows;
+// The arguments that both operators start with.
+struct Operands {
+  const Tensor& x;
+  const OptionalTensor& weight;
+  const OptionalTensor& bias;
+  const OptionalTensor& scale;
+  const OptionalTensor& shift;
 };
 
-// A problem, and the strides of its results.
-struct LayerShape {
-  LayerProblem problem;
-  int64_t dimensions;
-  std::vector<int64_t> strides;
-
-  static LayerShape of(const Tensor& x, int64_t dimensions, bool centred, bool float_output) {
-    const Sizes sizes = x.sizes();
-    require(dimensions >= 0 && x.dim() >= (dimensions ? dimensions : 2), "input has shape ",
+// Checks the operands and describes them to the backend.
+class LayerInput {
+ public:
+  LayerInput(const Call& call, const Operands& given, int64_t dimensions, bool centred,
+             double weight_offset, Dtype output, Activation activation, LayerCall& described)
+      : call_(call), x_(given.x), dimensions_(dimensions), problem_(described.problem) {
+    const Sizes sizes = x_.sizes();
+    require(dimensions >= 0 && x_.dim() >= (dimensions ? dimensions : 2), "input has shape ",
             Shape{sizes}, ", which has no ", dimensions, " dimensions to normalize");
-    const Dtype dtype = kernel_dtype(x.scalar_type(), "input");
+    const Dtype dtype = kernel_dtype(x_.scalar_type(), "input");
+    require(output == dtype || output == Dtype::float32 || (dimensions && dtype == Dtype::float32),
+            "the output or grad_output has dtype ", torch_dtype(output),
+            ", expected Float or the input's, ", x_.scalar_type());
     const auto product = [&](int64_t first, int64_t end) {
       uint64_t result = 1;  // unsigned: the other sizes of an empty tensor may overflow
       for (int64_t i = first; i < end; ++i) result *= sizes[i];
       return static_cast<int64_t>(result);
     };
-    const int64_t first = dimensions ? x.dim() - dimensions : 1, end = dimensions ? x.dim() : 2;
-    LayerProblem problem = {product(0, first),
-                            product(first, end),
-                            product(end, x.dim()),
-                            centred,
-                            dtype,
-                            float_output ? Dtype::float32 : dtype};
-    if (dimensions) return {problem, dimensions, contiguous_strides(sizes)};
-    if (channels_innermost(x)) {
-      problem.outer *= problem.inner;
-      problem.inner = 1;
+    const int64_t first = dimensions ? x_.dim() - dimensions : 1, end = dimensions ? x_.dim() : 2;
+    problem_ = {product(0, first), product(first, end), product(end, x_.dim()), 1, centred, dtype,
+                output};
+    strides_ = dimensions ? contiguous_strides(sizes) : dense_channel_strides(x_);
+    if (!dimensions && channels_innermost(x_)) {
+      problem_.outer *= problem_.inner;
+      problem_.inner = 1;
     }
-    return {problem, dimensions, dense_channel_strides(x)};
+
+    for (const OptionalTensor* modifier : {&given.scale, &given.shift}) {
+      if (!*modifier) continue;
+      require(dimensions > 0, "only norms over the last dimensions take a scale or a shift");
+      if ((*modifier)->dim() == 2 && (*modifier)->size(0) > 1) problem_.sets = (*modifier)->size(0);
+    }
+    require(problem_.outer % problem_.sets == 0, "the input's ", problem_.outer,
+            " rows cannot be divided into ", problem_.sets, " sets");
+    described.activation = activation;
+    described.affine = {call.parameter(given.weight, problem_.width, "weight"),
+                        call.parameter(given.bias, problem_.width, "bias"),
+                        call.modifier(given.scale, problem_.sets, problem_.width, "scale"),
+                        call.modifier(given.shift, problem_.sets, problem_.width, "shift"),
+                        given.weight ? static_cast<float>(weight_offset) : 0.0f};
+    described.x = read(x_, described.x_rows);
   }
 
-  // The tensor itself where the kernels can read it as it lies, or else a copy.
-  Readable readable(const Call& call, const Tensor& tensor) const {
-    if (dimensions) {
-      if (const auto rows = find_rows(tensor, tensor.dim() - dimensions)) return {tensor, *rows};
-    }
-    return {call.with_strides(tensor, strides), {1, {problem.width}, {}, problem.elements()}};
+  // Reads a tensor of x's shape where it lies, if the kernels can, or else a copy.
+  const void* read(const Tensor& tensor, RowOffsets& rows) {
+    if (problem_.elements() == 0) return nullptr;
+    const auto found = dimensions_ ? find_rows(tensor, tensor.dim() - dimensions_) : std::nullopt;
+    rows = found.value_or(RowOffsets::dense(problem_));
+    if (found) return call_.data(tensor, Access::read);
+    return call_.data(copies_.emplace_back(call_.with_strides(tensor, strides_)), Access::read);
   }
+
+  // A tensor of x's shape, which the backend writes through `target`.
+  Tensor result(Dtype dtype, void*& target) const {
+    const Tensor tensor = call_.empty(x_.sizes(), strides_, torch_dtype(dtype));
+    target = call_.data(tensor, Access::write);
+    return tensor;
+  }
+
+ private:
+  const Call& call_;
+  const Tensor& x_;
+  const int64_t dimensions_;
+  LayerProblem& problem_;
+  std::vector<int64_t> strides_;
+  std::vector<Tensor> copies_;
 };
 
-std::tuple<Tensor, Tensor> layer_norm(Tensor x, OptionalTensor weight, OptionalTensor bias,
-                                      int64_t dimensions, bool centred, double eps,
-                                      bool float_output) {
+// Returns y, the statistics, and x + residual if there is a residual.
+std::tuple<Tensor, Tensor, Tensor> layer_norm(Tensor x, OptionalTensor weight, OptionalTensor bias,
+                                              OptionalTensor scale, OptionalTensor shift,
+                                              OptionalTensor residual, int64_t dimensions,
+                                              bool centred, double weight_offset,
+                                              int64_t activation, double slope, double eps,
+                                              ScalarType dtype) {
   Call call(x);
-  const auto shape = LayerShape::of(x, dimensions, centred, float_output);
   LayerForward forward = {};
-  const LayerProblem& problem = forward.problem = shape.problem;
-  forward.weight = call.parameter(weight, problem.width, "weight");
-  forward.bias = call.parameter(bias, problem.width, "bias");
+  LayerInput input(call, {x, weight, bias, scale, shift}, dimensions, centred, weight_offset,
+                   kernel_dtype(dtype, "the output"), activation_of(activation, slope), forward);
+  const LayerProblem& problem = forward.problem;
   forward.eps = static_cast<float>(eps);
-
-  const Tensor y = call.empty(x.sizes(), shape.strides, torch_dtype(problem.output));
-  Tensor statistics = call.empty({problem.statistics(), 4}, ScalarType::Float);
-  if (x.numel() == 0) return {y, torch::stable::zero_(statistics)};
-  const Readable input = shape.readable(call, x);
-  forward.x = call.data(input.tensor, Access::read);
-  forward.x_rows = input.rows;
-  forward.y = call.data(y, Access::write);
-  forward.statistics = static_cast<Statistic*>(call.data(statistics, Access::write));
-  run(forward, call);
-  return {y, statistics};
+  Tensor total;
+  if (residual) {
+    require(dimensions > 0, "only norms over the last dimensions take a residual");
+    forward.residual_dtype = call.check_like(*residual, x, "residual");
+    require(forward.residual_dtype == problem.input || problem.input == Dtype::float32,
+            "residual has dtype ", residual->scalar_type(), ", expected the input's, ",
+            x.scalar_type());
+    forward.residual = input.read(*residual, forward.residual_rows);
+    total = input.result(problem.input, forward.total);
+  }
+  const bool empty = x.numel() == 0;
+  const Tensor y = input.result(problem.output, forward.y);
+  const Tensor statistics = call.new_records({problem.statistics(), 4}, empty, forward.statistics);
+  if (!empty) run(forward, call);
+  return {y, statistics, total};
 }
 
-// Returns dx, dweight and dbias, each None unless asked for. A parameter's gradient is asked for by
-// naming its dtype.
-std::tuple<Tensor, Tensor, Tensor> layer_norm_backward(Tensor dy, Tensor x, OptionalTensor weight,
-                                                       Tensor statistics, int64_t dimensions,
-                                                       bool centred, bool needs_dx,
-                                                       std::optional<ScalarType> dweight_dtype,
-                                                       std::optional<ScalarType> dbias_dtype) {
+// Returns the gradients of x, weight, bias, scale and shift, each None unless it is needed, and a
+// 16-bit copy of a float32 dx if its dtype is named. The bias may be None if forward did not have to
+// keep it.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> layer_norm_backward(
+    Tensor dy, OptionalTensor dtotal, Tensor x, OptionalTensor weight, OptionalTensor bias,
+    OptionalTensor scale, OptionalTensor shift, Tensor statistics, int64_t dimensions, bool centred,
+    double weight_offset, int64_t activation, double slope, bool needs_dx, bool needs_dweight,
+    std::optional<ScalarType> dbias_dtype, bool needs_dscale, bool needs_dshift,
+    std::optional<ScalarType> dresidual_dtype) {
   Call call(x);
-  const auto shape = LayerShape::of(x, dimensions, centred, call.check_gradient(dy, x));
   LayerBackward backward = {};
-  const LayerProblem& problem = backward.problem = shape.problem;
-  const bool empty = x.numel() == 0;
-  backward.weight = call.parameter(weight, problem.width, "weight");
+  LayerInput input(call, {x, weight, bias, scale, shift}, dimensions, centred, weight_offset,
+                   call.check_like(dy, x, "grad_output"), activation_of(activation, slope),
+                   backward);
+  const LayerProblem& problem = backward.problem;
+  backward.dy = input.read(dy, backward.dy_rows);
   backward.statistics =
       call.records<Statistic>(statistics, {problem.statistics(), 4}, "statistics");
+  require(!(dtotal || dresidual_dtype) || (dimensions > 0 && needs_dx),
+          "a residual's gradients go with dx, over the last dimensions");
+  if (dtotal) {
+    require(call.check_like(*dtotal, x, "grad_total") == problem.input, "grad_total has dtype ",
+            dtotal->scalar_type(), ", expected the input's, ", x.scalar_type());
+    backward.dtotal = input.read(*dtotal, backward.dtotal_rows);
+  }
+  if (dresidual_dtype) {
+    backward.residual_dtype = kernel_dtype(*dresidual_dtype, "the residual's gradient");
+    require(problem.input == Dtype::float32 && backward.residual_dtype != Dtype::float32,
+            "only a float32 dx is copied, and only to 16 bits");
+  }
 
-  Tensor dx;
-  if (needs_dx) dx = call.empty(x.sizes(), shape.strides, x.scalar_type());
-  const Tensor dweight = call.sum_vector(dweight_dtype, problem.width, empty, backward.dweight);
-  const Tensor dbias = call.sum_vector(dbias_dtype, problem.width, empty, backward.dbias);
-  if (empty || !(needs_dx || backward.needs_parameters())) return {dx, dweight, dbias};
-
-  const Readable input = shape.readable(call, x), gradient = shape.readable(call, dy);
-  backward.x = call.data(input.tensor, Access::read);
-  backward.x_rows = input.rows;
-  backward.dy = call.data(gradient.tensor, Access::read);
-  backward.dy_rows = gradient.rows;
-  if (needs_dx) backward.dx = call.data(dx, Access::write);
-  run(backward, call);
-  return {dx, dweight, dbias};
+  const bool empty = x.numel() == 0;
+  Gradients& to = backward.gradients;
+  const std::tuple results = {
+      needs_dx ? input.result(problem.input, backward.dx) : Tensor(),
+      call.gradient(weight, needs_dweight, empty, to.weight),
+      call.gradient(dbias_dtype, {problem.width}, empty, to.bias),
+      call.gradient(scale, needs_dscale, empty, to.scale),
+      call.gradient(shift, needs_dshift, empty, to.shift),
+      dresidual_dtype ? input.result(backward.residual_dtype, backward.dresidual) : Tensor()};
+  if (backward.dx || backward.gradients) run(backward, call);
+  return results;
 }
 
 }  // namespace

@@ -6,7 +6,8 @@
 
 namespace fastnorm::platform {
 
-enum class Access { read, update, write, scratch };
+// `write_bits` is for a tensor whose bytes may each have several writers.
+enum class Access { read, update, write, write_bits, scratch };
 
 // As torch's C interface numbers them.
 int32_t device_type();

@@ -48,8 +48,7 @@ struct alignas(8) Feedback {
   FASTNORM_INLINE static Feedback of(const Sums& weighted, const Statistic& statistic,
                                      float count) {
     const float factor = -statistic.inverse_std / count;
-    const float slope = factor * weighted.weight * statistic.inverse_std;
-    return {slope, factor * weighted.bias - slope * statistic.mean_low};
+    return {factor * weighted.weight * statistic.inverse_std, factor * weighted.bias};
   }
 };
 
@@ -61,14 +60,13 @@ struct alignas(sizeof(Real) > 16 ? sizeof(Real) : 16) GradientMap {
   Real slope;
   Real offset;
 
-  FASTNORM_INLINE Real operator()(Real x, Real dy) const {
-    return dy * scale + ((x - centre) * slope + offset);
-  }
+  FASTNORM_INLINE Real fed_back(Real x) const { return (x - centre) * slope + offset; }
+  FASTNORM_INLINE Real operator()(Real x, Real dy) const { return dy * scale + fed_back(x); }
 };
 
 FASTNORM_INLINE GradientMap<float> gradient_map(const Statistic& statistic, float weight,
                                                 const Feedback& feedback) {
-  return {statistic.mean, statistic.inverse_std * weight, feedback.slope, feedback.offset};
+  return {statistic.mean, statistic.inverse_std * weight, feedback.slope, feedback.offset - feedback.slope * statistic.mean_low};
 }
 
 // Running statistics, one entry per group.

@@ -40,6 +40,16 @@ FASTNORM_INLINE constexpr T round_up(T a, U multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+// The coefficients are in rising order.
+template <class Real, class... Rest>
+FASTNORM_INLINE Real polynomial(Real x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 1) {
+    return first + x * (rest, ...);
+  } else {
+    return first + x * polynomial(x, rest...);
+  }
+}
+
 enum class Direction { forward, backward };
 
 // Carries a type into a generic lambda.

@@ -55,8 +55,13 @@ struct Parameter {
   void* data = nullptr;
   int64_t stride = 1;
   Dtype dtype = Dtype::float32;
+  int64_t set_stride = 0;  // for one with a row per set of samples
 
   FASTNORM_INLINE explicit operator bool() const { return data != nullptr; }
+
+  FASTNORM_INLINE Parameter of(int64_t set) const {
+    return {static_cast<char*>(data) + set * set_stride * size_of(dtype), stride, dtype};
+  }
 
   FASTNORM_INLINE float get(int64_t index, float if_absent = 0.0f) const {
     if (!data) return if_absent;
@@ -94,6 +99,13 @@ void dispatch_dtypes(Dtype input, Dtype output, Body&& body) {
     case Dtype::bfloat16:
       return with_input(Type<BFloat16>{});
   }
+}
+
+// The same, and also for a 16-bit output of a float32 input.
+template <class Body>
+void dispatch_row_dtypes(Dtype input, Dtype output, Body&& body) {
+  if (input != Dtype::float32) return dispatch_dtypes(input, output, body);
+  dispatch_dtypes(output, output, [&](auto y, auto) { body(Type<float>{}, y); });
 }
 
 }  // namespace fastnorm

@@ -2,9 +2,13 @@
 //
 // The input is x[outer, width, inner]. There is a statistic for each (outer, inner), taken along
 // the width, and the parameters lie along the width too. With inner == 1 these are rows.
+//
+// Only rows can be modulated, or have a residual. The rows that share a scale and a shift are a
+// *set*, and all sets are of one size.
 #pragma once
 
-#include "core/combine.h"
+#include "core/activation.h"
+#include "core/affine.h"
 #include "core/divisor.h"
 #include "core/runtime.h"
 
@@ -14,12 +18,14 @@ struct LayerProblem {
   int64_t outer;
   int64_t width;
   int64_t inner;
+  int64_t sets;
   bool centred;  // layer norm; RMS norm takes the mean to be zero
   Dtype input;   // of x and dx
   Dtype output;  // of y and dy
 
   FASTNORM_INLINE int64_t elements() const { return outer * width * inner; }
   FASTNORM_INLINE int64_t statistics() const { return outer * inner; }
+  FASTNORM_INLINE int64_t set_rows() const { return outer / sets; }
 };
 
 // Where the rows of an input start. Results are always dense.
@@ -30,6 +36,10 @@ struct RowOffsets {
   int64_t strides[kLevels];    // innermost first
   Divisor sizes[kLevels - 1];  // of all but the outermost
   int64_t span;                // one past the last element
+
+  static RowOffsets dense(const LayerProblem& problem) {
+    return {1, {problem.width}, {}, problem.elements()};
+  }
 
   FASTNORM_INLINE int64_t operator()(int64_t row) const {
     if (levels == 1) return row * strides[0];
@@ -62,12 +72,23 @@ FASTNORM_INLINE Normalizer<float> normalizer(const Statistic& statistic) {
   return {statistic.mean, statistic.inverse_std, -statistic.mean_low * statistic.inverse_std};
 }
 
-struct LayerForward {
+// y = activation(affine(normalized(x)))
+struct LayerCall {
   LayerProblem problem;
   const void* x;
   RowOffsets x_rows;
-  Parameter weight;
-  Parameter bias;
+  Affine affine;
+  Activation activation;
+};
+
+struct LayerForward : LayerCall {
+  // If there is a residual, x + residual is stored as `total`, in x's dtype, and normalized in place
+  // of x. Beside a float32 x the residual may have any dtype.
+  const void* residual;
+  RowOffsets residual_rows;
+  Dtype residual_dtype;
+  void* total;
+
   float eps;
   void* y;
   Statistic* statistics;
@@ -79,19 +100,19 @@ struct LayerForward {
   }
 };
 
-struct LayerBackward {
-  LayerProblem problem;
-  const void* x;
-  RowOffsets x_rows;
+// Where forward had a residual, x is its total.
+struct LayerBackward : LayerCall {
   const void* dy;
   RowOffsets dy_rows;
-  Parameter weight;
+  const void* dtotal;  // optional; added to dx, and of its dtype
+  RowOffsets dtotal_rows;
   const Statistic* statistics;
-  void* dx;  // each gradient is optional
-  Parameter dweight;
-  Parameter dbias;
+  void* dx;         // each gradient is optional
+  void* dresidual;  // a 16-bit copy of a float32 dx
+  Dtype residual_dtype;
+  Gradients gradients;
 
-  FASTNORM_INLINE bool needs_parameters() const { return dweight || dbias; }
+  FASTNORM_INLINE bool needs_x() const { return dx || gradients.depend_on_x() || activation; }
 
   // From a statistic's sums of flow and of flow * normalized to what input_gradient takes.
   FASTNORM_INLINE Sums means(const Sums& sums) const {

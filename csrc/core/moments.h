@@ -17,6 +17,13 @@ FASTNORM_INLINE Real rough_quotient(Real a, Real b) {
 #endif
 }
 
+// What the addition `rounded = a + b` lost, exactly.
+template <class Real>
+FASTNORM_INLINE Real rounding_error(Real a, Real b, Real rounded) {
+  const Real b_part = rounded - a;
+  return (a - (rounded - b_part)) + (b - b_part);
+}
+
 // What a norm keeps for backward. The mean is `mean + mean_low`.
 struct alignas(16) Statistic {
   float mean;
@@ -26,6 +33,12 @@ struct alignas(16) Statistic {
 
   FASTNORM_INLINE static Statistic of(float mean, float mean_low, float variance, float eps) {
     return {mean, mean_low, 1.0f / sqrtf(variance + eps), variance};
+  }
+
+  // Of the same values less a constant.
+  FASTNORM_INLINE Statistic minus(float constant) const {
+    const float high = mean - constant;
+    return {high, mean_low + rounding_error(mean, -constant, high), inverse_std, variance};
   }
 };
 
@@ -43,6 +56,14 @@ struct alignas(sizeof(Real) > 16 ? sizeof(Real) : 16) Moments {
     const Real step = new_centre - centre;
     const Real new_sum = sum - count * step;
     return {count, new_centre, new_sum, squares - step * (sum + new_sum)};
+  }
+
+  // Of the same values plus a constant.
+  FASTNORM_INLINE Moments plus(Real constant) const {
+    const Real new_centre = centre + constant;
+    const Moments moved =
+        Moments{count, rounding_error(centre, constant, new_centre), sum, squares}.about(Real(0));
+    return {count, new_centre, moved.sum, moved.squares};
   }
 
   // Requires count > 0.

@@ -1,4 +1,4 @@
-// Scratch arrays of floats, and parameters converted to and from them.
+// Scratch arrays of floats.
 #pragma once
 
 #include <algorithm>
@@ -26,34 +26,5 @@ class Arrays {
   std::unique_ptr<float[]> storage_;
   float* data_;
 };
-
-template <class Body>
-void with_typed_data(const Parameter& parameter, Body body) {
-  dispatch_dtypes(parameter.dtype, parameter.dtype, [&](auto type, auto) {
-    body(static_cast<typename decltype(type)::type*>(parameter.data));
-  });
-}
-
-inline void read_parameter(const Parameter& from, int64_t length, float if_absent, float* to) {
-  if (!from) {
-    std::fill_n(to, length, if_absent);
-  } else if (from.stride != 1) {
-    for (int64_t i = 0; i < length; ++i) to[i] = from.get(i);
-  } else {
-    with_typed_data(from, [&](const auto* data) {
-      for_vectors(length,
-                  [&](int64_t i, auto lanes) { store(to + i, load(data + i, lanes), lanes); });
-    });
-  }
-}
-
-// `to` is contiguous or absent.
-inline void write_parameter(const float* from, int64_t length, const Parameter& to) {
-  if (!to) return;
-  with_typed_data(to, [&](auto* data) {
-    for_vectors(length,
-                [&](int64_t i, auto lanes) { store(data + i, load(from + i, lanes), lanes); });
-  });
-}
 
 }  // namespace fastnorm::cpu

@@ -16,20 +16,40 @@ struct Matrix {
   int64_t width;
 };
 
-// Calls `body(first row, rows)` for each band, where `rows` is a compile-time constant.
-template <class Body>
+// Calls `body(first row, rows)` for each band. `rows` is a compile-time constant, except in the
+// compact form, which is for bodies that are long enough without being unrolled.
+template <bool kCompact = false, class Body>
 FASTNORM_INLINE void for_band_sizes(int64_t rows, Body body) {
   int64_t row = 0;
-  for (; row + kBandRows <= rows; row += kBandRows)
-    body(row, std::integral_constant<int, kBandRows>{});
-  for (; row < rows; ++row) body(row, std::integral_constant<int, 1>{});
+  if constexpr (kCompact) {
+    for (; row < rows; row += kBandRows) {
+      body(row, static_cast<int>(lesser<int64_t>(kBandRows, rows - row)));
+    }
+  } else {
+    for (; row + kBandRows <= rows; row += kBandRows) {
+      body(row, std::integral_constant<int, kBandRows>{});
+    }
+    for (; row < rows; ++row) body(row, std::integral_constant<int, 1>{});
+  }
+}
+
+// Calls `body(row)` down a band.
+template <class Rows, class Body>
+FASTNORM_INLINE void for_rows(Rows rows, Body body) {
+  if constexpr (std::is_same_v<Rows, int>) {
+#pragma GCC unroll 1
+    for (int row = 0; row < rows; ++row) body(row);
+  } else {
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows::value; ++row) body(row);
+  }
 }
 
 // Calls `body(offset, column, rows, lanes)` for each vector of columns in each band, where `offset`
 // is the top row's.
-template <class Body>
+template <bool kCompact = false, class Body>
 FASTNORM_INLINE void for_bands(const Matrix& matrix, Body body) {
-  for_band_sizes(matrix.rows, [&](int64_t row, auto rows) FASTNORM_LAMBDA {
+  for_band_sizes<kCompact>(matrix.rows, [&](int64_t row, auto rows) FASTNORM_LAMBDA {
     const int64_t start = matrix.start + row * matrix.pitch;
     for_vectors(matrix.width, [&](int64_t column, auto lanes)
                                   FASTNORM_LAMBDA { body(start + column, column, rows, lanes); });
@@ -59,13 +79,13 @@ void column_moments(const X* x, const Matrix block, const Arrays& columns, Touch
     for_bands(part, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
       const Vec centre = load(centres + column, All{});
       Vec sum = {}, square = {};
-#pragma GCC unroll 8
-      for (int row = 0; row < decltype(rows)::value; ++row, offset += part.pitch) {
+      for_rows(rows, [&](int row) FASTNORM_LAMBDA {
         touch(offset);
         const Vec deviation = load(x + offset, lanes) - centre;
         sum = row ? sum + deviation : deviation;
         square += deviation * deviation;
-      }
+        offset += part.pitch;
+      });
       store(sums + column, load(sums + column, All{}) + sum, All{});
       store(squares + column, load(squares + column, All{}) + square, All{});
     });

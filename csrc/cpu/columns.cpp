@@ -3,6 +3,7 @@
 // A tile is a run of positions in all channels of one sample, and stays in cache between its two
 // steps. A vector holds neighbouring positions, so each lane has a statistic of its own and nothing
 // is transposed.
+#include "cpu/activation.h"
 #include "cpu/bands.h"
 #include "cpu/layer.h"
 
@@ -87,70 +88,77 @@ void column_squares(const X* x, const Matrix matrix, const Arrays& sums, Touch t
   std::fill_n(squares, round_up(matrix.width, kLanes), 0.0f);
   for_bands(matrix, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
     Vec square = {};
-#pragma GCC unroll 4
-    for (int row = 0; row < decltype(rows)::value; ++row, offset += matrix.pitch) {
+    for_rows(rows, [&](int) FASTNORM_LAMBDA {
       touch(offset);
       const Vec value = load(x + offset, lanes);
       square += value * value;
-    }
+      offset += matrix.pitch;
+    });
     store(squares + column, load(squares + column, All{}) + square, All{});
   });
 }
 
+// `y` is prefetched, unless it is null.
 template <class X, class Y>
-void forward_tiles(const LayerForward& call, const Tiles& tiles, const Range own,
-                   const float* weights, const float* biases, bool may_stream) {
+__attribute__((noinline)) void reduce_tile(const LayerForward& call, const Matrix& matrix,
+                                           const Y* y, const Arrays& sums) {
+  const X* const x = static_cast<const X*>(call.x);
+  const auto touch = [y](int64_t offset) FASTNORM_LAMBDA {
+    if (y) prefetch_to_write(y, offset);
+  };
+  call.problem.centred ? column_moments(x, matrix, sums, touch)
+                       : column_squares(x, matrix, sums, touch);
+}
+
+template <bool kActivated, class X, class Y>
+void forward_tiles(const LayerForward& call, const Tiles& tiles, const Piece piece,
+                   bool may_stream) {
   const X* const x = static_cast<const X*>(call.x);
   Y* const y = static_cast<Y*>(call.y);
+  const Activation activation = call.activation;
   const bool streamed =
       may_stream && on_lines(y, call.problem.inner) && on_lines(y, tiles.positions());
   const Arrays sums(3, tiles.positions());
   Normalizers normalizers(tiles.positions());
-  const auto touch = [=](int64_t offset) FASTNORM_LAMBDA {
-    if (!streamed) prefetch_to_write(y, offset);
-  };
-  for (int64_t index = own.first; index < own.end(); ++index) {
+  for (int64_t index = piece.tasks.first; index < piece.tasks.end(); ++index) {
     const Tile tile = tiles[index];
     const Matrix matrix = tile.matrix;
-    call.problem.centred ? column_moments(x, matrix, sums, touch)
-                         : column_squares(x, matrix, sums, touch);
+    reduce_tile<X, Y>(call, matrix, streamed ? nullptr : y, sums);
     Statistic* const statistics = call.statistics + tile.first_statistic;
     finish_statistics(call, sums, matrix.width, statistics);
     normalizers.assign(statistics, matrix.width);
 
-    for_band_sizes(matrix.rows, [&](int64_t top, auto rows) FASTNORM_LAMBDA {
+    for_band_sizes<kActivated>(matrix.rows, [&](int64_t top, auto rows) FASTNORM_LAMBDA {
       for_vectors(matrix.width, [&](int64_t column, auto lanes) FASTNORM_LAMBDA {
         const Normalizer<Vec> normalize = normalizers.at(column, lanes);
-        with_store(lanes, streamed, [&](auto how) FASTNORM_LAMBDA {
-#pragma GCC unroll 4
-          for (int i = 0; i < decltype(rows)::value; ++i) {
-            const int64_t c = top + i, offset = matrix.start + c * matrix.pitch + column;
-            prefetch(x, offset + tile.ahead);
-            store(y + offset,
-                  normalize(load(x + offset, lanes)) * weights[c] + (biases ? biases[c] : 0.0f),
-                  how);
-          }
+        for_rows(rows, [&](int i) FASTNORM_LAMBDA {
+          const int64_t c = top + i, offset = matrix.start + c * matrix.pitch + column;
+          prefetch(x, offset + tile.ahead);
+          Vec z = normalize(load(x + offset, lanes)) * piece.weights[c] + piece.biases[c];
+          if constexpr (kActivated) z = activate<Y>(activation, z);
+          store(y + offset, z, lanes, streamed);
         });
       });
     });
   }
-  finish_streaming();
 }
 
-template <class X, class Y>
-void backward_tiles(const LayerBackward& call, const Tiles& tiles, const Range own,
-                    const float* weights, ParameterSums& parameters, bool may_stream) {
+template <bool kActivated, class X, class Y>
+void backward_tiles(const LayerBackward& call, const Tiles& tiles, const Piece piece,
+                    ParameterSums& parameters, bool may_stream) {
   const X* const x = static_cast<const X*>(call.x);
   const Y* const dy = static_cast<const Y*>(call.dy);
   X* const dx = static_cast<X*>(call.dx);
+  const Activation activation = call.activation;
   const bool streamed =
       may_stream && on_lines(dx, call.problem.inner) && on_lines(dx, tiles.positions());
   const Arrays sums(2, tiles.positions());
   float *const flows = sums[0], *const products = sums[1];
   float *const dbias = parameters.dbias(), *const dweight = parameters.dweight();
+  const float *const weights = piece.weights, *const biases = piece.biases;
   const Sums factors = call.means({1, 1});
   Normalizers normalizers(tiles.positions());
-  for (int64_t index = own.first; index < own.end(); ++index) {
+  for (int64_t index = piece.tasks.first; index < piece.tasks.end(); ++index) {
     const Tile tile = tiles[index];
     const Matrix matrix = tile.matrix;
     normalizers.assign(call.statistics + tile.first_statistic, matrix.width);
@@ -158,53 +166,51 @@ void backward_tiles(const LayerBackward& call, const Tiles& tiles, const Range o
     std::fill_n(products, tiles.positions(), 0.0f);
 
     // The same terms are summed down each column and, for the parameters, along each row.
-    for_band_sizes(matrix.rows, [&](int64_t top, auto rows) FASTNORM_LAMBDA {
-      constexpr int kRows = decltype(rows)::value;
-      Vec bias_sums[kRows] = {}, weight_sums[kRows] = {};
+    for_band_sizes<kActivated>(matrix.rows, [&](int64_t top, auto rows) FASTNORM_LAMBDA {
+      Vec bias_sums[kBandRows] = {}, weight_sums[kBandRows] = {};
       for_vectors(matrix.width, [&](int64_t column, auto lanes) FASTNORM_LAMBDA {
         const Normalizer<Vec> normalize = normalizers.at(column, lanes);
         Vec flow = {}, product = {};
-#pragma GCC unroll 4
-        for (int i = 0; i < kRows; ++i) {
-          const int64_t offset = matrix.start + (top + i) * matrix.pitch + column;
+        for_rows(rows, [&](int i) FASTNORM_LAMBDA {
+          const int64_t c = top + i, offset = matrix.start + c * matrix.pitch + column;
           if (dx && !streamed) prefetch_to_write(dx, offset);
-          const Vec gradient = load(dy + offset, lanes),
-                    term = gradient * normalize(load(x + offset, lanes));
-          bias_sums[i] += gradient;
+          const Vec value = normalize(load(x + offset, lanes));
+          Vec g = load(dy + offset, lanes);
+          if constexpr (kActivated) {
+            g = pass_back<float>(activation, value * weights[c] + biases[c], g);
+          }
+          const Vec term = g * value;
+          bias_sums[i] += g;
           weight_sums[i] += term;
-          flow += gradient * weights[top + i];
-          product += term * weights[top + i];
-        }
+          flow += g * weights[c];
+          product += term * weights[c];
+        });
         store(flows + column, load(flows + column, All{}) + flow, All{});
         store(products + column, load(products + column, All{}) + product, All{});
       });
-#pragma GCC unroll 4
-      for (int i = 0; i < kRows; ++i) {
+      for_rows(rows, [&](int i) FASTNORM_LAMBDA {
         const Pair total = cpu::sums(bias_sums[i], weight_sums[i]);
         dbias[top + i] += total.first;
         dweight[top + i] += total.second;
-      }
+      });
     });
     parameters.added(1);
     if (!dx) continue;
 
-    for_band_sizes(matrix.rows, [&](int64_t top, auto rows) FASTNORM_LAMBDA {
+    for_band_sizes<kActivated>(matrix.rows, [&](int64_t top, auto rows) FASTNORM_LAMBDA {
       for_vectors(matrix.width, [&](int64_t column, auto lanes) FASTNORM_LAMBDA {
         const Normalizer<Vec> normalize = normalizers.at(column, lanes);
         const Vec mean_flow = load(flows + column, All{}) * factors.bias;
         const Vec mean_product = load(products + column, All{}) * factors.weight;
-        with_store(lanes, streamed, [&](auto how) FASTNORM_LAMBDA {
-#pragma GCC unroll 4
-          for (int i = 0; i < decltype(rows)::value; ++i) {
-            const int64_t c = top + i, offset = matrix.start + c * matrix.pitch + column;
-            prefetch(x, offset + tile.ahead);
-            prefetch(dy, offset + tile.ahead);
-            store(dx + offset,
-                  normalize.input_gradient(load(dy + offset, lanes) * weights[c],
-                                           normalize(load(x + offset, lanes)), mean_flow,
-                                           mean_product),
-                  how);
-          }
+        for_rows(rows, [&](int i) FASTNORM_LAMBDA {
+          const int64_t c = top + i, offset = matrix.start + c * matrix.pitch + column;
+          prefetch(x, offset + tile.ahead);
+          prefetch(dy, offset + tile.ahead);
+          const Vec value = normalize(load(x + offset, lanes));
+          Vec g = load(dy + offset, lanes);
+          if constexpr (kActivated) g = pass_back<X>(activation, value * weights[c] + biases[c], g);
+          store(dx + offset, normalize.input_gradient(g * weights[c], value, mean_flow, mean_product),
+                lanes, streamed);
         });
       });
     });
@@ -216,28 +222,28 @@ void backward_tiles(const LayerBackward& call, const Tiles& tiles, const Range o
 void run_columns(const LayerForward& call, Runtime& runtime) {
   const LayerProblem& problem = call.problem;
   const Tiles tiles(problem, size_of(problem.input), runtime.threads());
-  const auto traffic = Traffic::of(problem, Direction::forward, tiles.count(), runtime.threads());
-  const Arrays parameters = read_parameters(call.weight, call.bias, problem.width);
+  const auto traffic = Traffic::of(problem, 1, tiles.count(), runtime.threads());
   dispatch_dtypes(problem.input, problem.output, [&](auto x, auto y) {
-    runtime.parallel(traffic.workers, [&](int64_t worker) {
-      forward_tiles<typename decltype(x)::type, typename decltype(y)::type>(
-          call, tiles, Range{0, tiles.count()}.part(worker, traffic.workers), parameters[0],
-          call.bias ? parameters[1] : nullptr, traffic.streamed);
-    });
+    using X = typename decltype(x)::type;
+    using Y = typename decltype(y)::type;
+    const auto kernel = call.activation ? forward_tiles<true, X, Y> : forward_tiles<false, X, Y>;
+    run_forward(call, runtime, traffic.workers, tiles.count(),
+                [&](const Piece& piece) { kernel(call, tiles, piece, traffic.streamed); });
   });
 }
 
 void run_columns(const LayerBackward& call, Runtime& runtime) {
   const LayerProblem& problem = call.problem;
   const Tiles tiles(problem, size_of(problem.input) + size_of(problem.output), runtime.threads());
-  const auto traffic = Traffic::of(problem, Direction::backward, tiles.count(), runtime.threads());
-  const Arrays parameters = read_parameters(call.weight, {}, problem.width);
+  const auto traffic = Traffic::of(problem, 2, tiles.count(), runtime.threads());
   dispatch_dtypes(problem.input, problem.output, [&](auto x, auto y) {
-    run_backward(call, runtime, traffic.workers, [&](int64_t worker, ParameterSums& sums) {
-      backward_tiles<typename decltype(x)::type, typename decltype(y)::type>(
-          call, tiles, Range{0, tiles.count()}.part(worker, traffic.workers), parameters[0], sums,
-          traffic.streamed);
-    });
+    using X = typename decltype(x)::type;
+    using Y = typename decltype(y)::type;
+    const auto kernel = call.activation ? backward_tiles<true, X, Y> : backward_tiles<false, X, Y>;
+    run_backward(call, runtime, traffic.workers, tiles.count(),
+                 [&](const Piece& piece, ParameterSums& sums) {
+                   kernel(call, tiles, piece, sums, traffic.streamed);
+                 });
   });
 }
 

@@ -25,25 +25,39 @@ struct Box {
   bool empty() const { return slots.count == 0 || rows.count == 0 || positions.count == 0; }
 };
 
-// The fields of an OutputMap or GradientMap for each slot of a box. The arrays have room for
-// Family::table_length entries, which the family may use.
+// The fields of an OutputMap, and those that a GradientMap adds, for each slot of a box. The arrays
+// have room for Family::table_length entries, which the family may use.
 struct Maps {
   float* centre;
   float* scale;
-  float* slope;
   float* offset;
+  float* feedback_slope;
+  float* feedback_offset;
+
+  FASTNORM_INLINE void set(int64_t slot, const OutputMap<float>& map) const {
+    centre[slot] = map.centre;
+    scale[slot] = map.scale;
+    offset[slot] = map.offset;
+  }
 };
 
-// Sums of dy and of dy * (x - centre) for each slot of a box.
+// Sums of g and of g * (x - centre) for each slot of a box, where g is dy behind the activation.
 struct SlotSums {
   float* dy;
   float* dy_deviation;
 };
 
+// What the elementwise steps need of a call, in either direction.
 struct Tensors {
   const void* x;
-  const void* dy;
+  const void* post_add;
+  uint32_t* mask;
+  Activation activation;
   void* result;  // y or dx
+
+  const void* dy;
+  void* dpost_add;
+  bool frozen;
 };
 
 // One thread's kernels, with their scratch memory.
@@ -53,14 +67,12 @@ class Family {
 
   virtual int64_t table_length() const = 0;
 
-  // An entry for each statistic that the box touches.
-  virtual void moments(const Box& box, Moments<double>* out) = 0;
-  virtual void sums(const Box& box, float* centre, const SlotSums& out) = 0;
+  // An entry for each cell that the box touches. A cell is one slot or a whole group of them.
+  virtual void moments(const Box& box, int64_t cell_slots, Moments<double>* out) = 0;
+  virtual void sums(const Box& box, const Maps& maps, const SlotSums& out) = 0;
 
   virtual void normalize(const Box& box, const Maps& maps) = 0;
   virtual void input_gradient(const Box& box, const Maps& maps) = 0;
-  // Uses only the scales, and does not read x.
-  virtual void frozen_input_gradient(const Box& box, const Maps& maps) = 0;
 };
 
 // For boxes of up to `slots` slots.

@@ -19,9 +19,7 @@ constexpr int64_t kBlockRows = 256 * kBandRows;
 template <class X, class Y>
 class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
   using Base = TypedFamily<Interleaved, X, Y>;
-  using Base::dy_;
   using Base::problem_;
-  using Base::x_;
 
  public:
   Interleaved(const ChannelProblem& problem, const Tensors& tensors, int64_t slots)
@@ -32,36 +30,39 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
 
   int64_t table_length() const override { return width_; }
 
-  void moments(const Box& box, Moments<double>* out) override {
-    const int64_t group = problem_.group_channels(), statistics = box.slots.count / group;
+  void moments(const Box& box, int64_t cell, Moments<double>* out) override {
+    const X* const x = this->x();
+    const int64_t cells = box.slots.count / cell;
     bool first = true;
     for_blocks(box, [&](const Matrix& block) {
       const Y* const y = this->template result_to_prefetch<Y>(box);
-      column_moments(x_, block, columns_,
-                     [=, x = x_, ahead = lookahead(block)](int64_t offset) FASTNORM_LAMBDA {
+      column_moments(x, block, columns_,
+                     [=, ahead = lookahead(block)](int64_t offset) FASTNORM_LAMBDA {
                        prefetch(x, offset + ahead);
                        if (y) prefetch_to_write(y, offset);
                      });
       for (int64_t column = 0; column < block.width; first = false) {
-        for (int64_t s = 0; s < statistics; ++s, column += group) {
-          const Moments<double> part = merge_columns({column, group}, block.rows);
+        for (int64_t s = 0; s < cells; ++s, column += cell) {
+          const Moments<double> part = merge_columns({column, cell}, block.rows);
           out[s] = first ? part : merge(out[s], part);
         }
       }
     });
   }
 
-  void sums(const Box& box, float* centres, const SlotSums& out) override {
+  template <class Upstream>
+  void reduce(const Box& box, const Maps maps, const Upstream& upstream, const SlotSums out) const {
     const int64_t slots = box.slots.count;
     const X* dx = this->template result_to_prefetch<X>(box);
-    repeat(centres, slots);
+    repeat(maps, slots);
     if (fold_ == 1 && box.rows.count <= kBlockRows) {
-      return for_blocks(box, [&](const Matrix& block) { column_sums(block, centres, out, dx); });
+      return for_blocks(box,
+                        [&](const Matrix& block) { column_sums(block, maps, upstream, out, dx); });
     }
     std::vector<double> dy(slots), dy_deviation(slots);
     const SlotSums columns = {columns_[0], columns_[1]};
     for_blocks(box, [&](const Matrix& block) {
-      column_sums(block, centres, columns, dx);
+      column_sums(block, maps, upstream, columns, dx);
       for (int64_t first = 0; first < block.width; first += slots) {
         for (int64_t slot = 0; slot < slots; ++slot) {
           dy[slot] += columns.dy[first + slot];
@@ -75,26 +76,26 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
 
   template <class Step>
   void apply(const Box& box, const Maps maps, const Step step) const {
-    for (float* array : {maps.centre, maps.scale, maps.slope, maps.offset}) {
-      repeat(array, box.slots.count);
-    }
+    repeat(maps, box.slots.count);
     for_blocks(box, [&](const Matrix block) {
       const int64_t ahead = box.ahead ? box.ahead : lookahead(block);
       const bool prefetches = box.ahead || box.far;
       const bool cold_result = box.far && !box.ahead && !box.streamed;
-      const bool streamed = box.streamed && on_lines(step.result + block.start, block.pitch);
-      for_bands(block, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
-        const auto map =
-            Step::map(maps, [&](const float* array) { return load(array + column, All{}); });
-        with_store(lanes, streamed, [&](auto how) FASTNORM_LAMBDA {
-#pragma GCC unroll 8
-          for (int row = 0; row < decltype(rows)::value; ++row) {
-            if (prefetches) step.prefetch(offset + row * block.pitch + ahead);
-            if (cold_result) prefetch_to_write(step.result, offset + row * block.pitch + ahead);
-            step(map, offset + row * block.pitch, how);
-          }
-        });
-      });
+      const bool streamed =
+          box.streamed && step.result && on_lines(step.result + block.start, block.pitch);
+      const bool dense = block.width == block.pitch;
+      for_bands<Step::kFused>(
+          block, [&](int64_t top, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
+            const auto map = Step::map(maps, columns_from(column));
+            for_rows(rows, [&](int row) FASTNORM_LAMBDA {
+              const int64_t offset = top + row * block.pitch;
+              if (prefetches) step.prefetch(offset + ahead);
+              if (cold_result) prefetch_to_write(step.result, offset + ahead);
+              const Range own = dense ? Range{block.start, block.rows * block.width}
+                                      : Range{offset - column, block.width};
+              step(map, offset, lanes, {streamed, own});
+            });
+          });
     });
   }
 
@@ -108,8 +109,15 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
     return fold;
   }
 
-  void repeat(float* array, int64_t slots) const {
-    for (int64_t i = 1; i < fold_; ++i) std::copy_n(array, slots, array + i * slots);
+  void repeat(const Maps& maps, int64_t slots) const {
+    for (float* array :
+         {maps.centre, maps.scale, maps.offset, maps.feedback_slope, maps.feedback_offset}) {
+      for (int64_t i = 1; i < fold_; ++i) std::copy_n(array, slots, array + i * slots);
+    }
+  }
+
+  FASTNORM_INLINE static auto columns_from(int64_t column) {
+    return [column](const float* array) FASTNORM_LAMBDA { return load(array + column, All{}); };
   }
 
   static int64_t lookahead(const Matrix& block) {
@@ -158,28 +166,26 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
     return {static_cast<double>(rows * columns.count), centre, total.first, total.second};
   }
 
-  void column_sums(const Matrix block, const float* centres, const SlotSums out,
-                   const X* dx) const {
-    const X* const x = x_;
-    const Y* const dy = dy_;
+  template <class Upstream>
+  __attribute__((noinline)) void column_sums(const Matrix block, const Maps maps,
+                                             const Upstream upstream, const SlotSums out,
+                                             const X* dx) const {
     std::fill_n(out.dy, round_up(block.width, kLanes), 0.0f);
     std::fill_n(out.dy_deviation, round_up(block.width, kLanes), 0.0f);
     const int64_t ahead = lookahead(block);
-    for_bands(block, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
-      const Vec centre = load(centres + column, All{});
-      Vec first = {}, second = {};
-#pragma GCC unroll 8
-      for (int row = 0; row < decltype(rows)::value; ++row, offset += block.pitch) {
-        prefetch(x, offset + ahead);
-        prefetch(dy, offset + ahead);
-        if (dx) prefetch_to_write(dx, offset);
-        const Vec gradient = load(dy + offset, lanes);
-        first = row ? first + gradient : gradient;
-        second += gradient * (load(x + offset, lanes) - centre);
-      }
-      store(out.dy + column, load(out.dy + column, All{}) + first, All{});
-      store(out.dy_deviation + column, load(out.dy_deviation + column, All{}) + second, All{});
-    });
+    for_bands<Upstream::kFused>(
+        block, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
+          const auto map = output_maps(maps, columns_from(column));
+          Vec first = {}, second = {};
+          for_rows(rows, [&](int) FASTNORM_LAMBDA {
+            upstream.prefetch(offset + ahead);
+            if (dx) prefetch_to_write(dx, offset);
+            upstream.add_terms(map, offset, lanes, first, second);
+            offset += block.pitch;
+          });
+          store(out.dy + column, load(out.dy + column, All{}) + first, All{});
+          store(out.dy_deviation + column, load(out.dy_deviation + column, All{}) + second, All{});
+        });
   }
 
   const int64_t fold_;

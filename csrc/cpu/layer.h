@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/layer_norm.h"
-#include "cpu/arrays.h"
+#include "cpu/parameters.h"
 
 namespace fastnorm::cpu {
 
@@ -13,8 +13,8 @@ struct Traffic {
   int64_t workers;
   bool streamed;  // the result is stored past the caches
 
-  static Traffic of(const LayerProblem& problem, Direction direction, int64_t tasks, int threads) {
-    const int64_t x_passes = direction == Direction::backward ? 2 : 1;
+  // `x_passes` counts the tensors of x's dtype that are read or written.
+  static Traffic of(const LayerProblem& problem, int x_passes, int64_t tasks, int threads) {
     const int64_t bytes = x_passes * size_of(problem.input) + size_of(problem.output);
     return {std::min(workers_for(problem.elements(), threads), tasks),
             worth_streaming(problem.elements() * bytes)};
@@ -42,7 +42,9 @@ inline void finish_statistics(const LayerForward& call, const Arrays& moments, i
 // One worker's share of the parameters' gradients: recent terms in float32, the rest in double.
 class ParameterSums {
  public:
-  explicit ParameterSums(int64_t width) : width_(width), recent_(2, width) {}
+  // The arrays start as zeros.
+  ParameterSums(int64_t width, float* dbias, float* dweight)
+      : width_(width), recent_{dbias, dweight} {}
 
   float* dbias() const { return recent_[0]; }
   float* dweight() const { return recent_[1]; }
@@ -68,39 +70,23 @@ class ParameterSums {
 
  private:
   int64_t width_;
-  Arrays recent_;
+  float* recent_[2];
   std::vector<double> earlier_;
   int64_t terms_ = 0;
 };
 
-// Runs `work(worker, sums)` on each worker and adds up their sums, in order.
-template <class Work>
-void run_backward(const LayerBackward& call, Runtime& runtime, int64_t workers, Work work) {
-  const int64_t width = call.problem.width;
-  std::vector<std::unique_ptr<ParameterSums>> sums(workers);
-  runtime.parallel(workers, [&](int64_t worker) {
-    sums[worker] = std::make_unique<ParameterSums>(width);
-    work(worker, *sums[worker]);
-    sums[worker]->finish();
-    finish_streaming();
-  });
-  if (!call.needs_parameters()) return;
-  float *const dbias = sums[0]->dbias(), *const dweight = sums[0]->dweight();
-  for (int64_t worker = 1; worker < workers; ++worker) {
-    std::transform(dbias, dbias + width, sums[worker]->dbias(), dbias, std::plus<float>());
-    std::transform(dweight, dweight + width, sums[worker]->dweight(), dweight, std::plus<float>());
-  }
-  write_parameter(dbias, width, call.dbias);
-  write_parameter(dweight, width, call.dweight);
-}
+// One worker's tasks in one set, and that set's Line at each column.
+struct Piece {
+  Range tasks;
+  const float* weights;
+  const float* biases;
+};
 
-// The weight as floats, ones if it is absent, and then the bias if there is one.
-inline Arrays read_parameters(const Parameter& weight, const Parameter& bias, int64_t width) {
-  Arrays arrays(bias ? 2 : 1, width);
-  read_parameter(weight, width, 1.0f, arrays[0]);
-  if (bias) read_parameter(bias, width, 0.0f, arrays[1]);
-  return arrays;
-}
+// Divide `tasks`, which the sets share evenly and in order, among the workers.
+void run_forward(const LayerForward& call, Runtime& runtime, int64_t workers, int64_t tasks,
+                 const std::function<void(const Piece&)>& work);
+void run_backward(const LayerBackward& call, Runtime& runtime, int64_t workers, int64_t tasks,
+                  const std::function<void(const Piece&, ParameterSums&)>& work);
 
 void run_rows(const LayerForward& call, Runtime& runtime);
 void run_rows(const LayerBackward& call, Runtime& runtime);

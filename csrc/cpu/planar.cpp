@@ -9,9 +9,7 @@ namespace {
 template <class X, class Y>
 class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
   using Base = TypedFamily<Planar, X, Y>;
-  using Base::dy_;
   using Base::problem_;
-  using Base::x_;
 
  public:
   Planar(const ChannelProblem& problem, const Tensors& tensors, int64_t slots)
@@ -19,11 +17,10 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
 
   int64_t table_length() const override { return slots_; }
 
-  void moments(const Box& box, Moments<double>* out) override {
-    const int64_t group = problem_.group_channels();
+  void moments(const Box& box, int64_t cell, Moments<double>* out) override {
     const bool whole_planes = box.positions.count == problem_.positions;
     int64_t slot = box.slots.first;
-    for (int64_t end = (slot / group + 1) * group; slot < box.slots.end(); end += group, ++out) {
+    for (int64_t end = (slot / cell + 1) * cell; slot < box.slots.end(); end += cell, ++out) {
       const int64_t stop = lesser(end, box.slots.end());
       Runs runs = plane(box, slot);
       if (whole_planes) {
@@ -36,58 +33,54 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
     }
   }
 
-  void sums(const Box& box, float* centres, const SlotSums& out) override {
-    const X* const x = x_;
-    const Y* const dy = dy_;
+  template <class Upstream>
+  void reduce(const Box& box, const Maps maps, const Upstream upstream, const SlotSums out) const {
     const X* const dx = this->template result_to_prefetch<X>(box);
     const bool from_memory = box.far && !box.ahead;
     const int64_t positions = problem_.positions;
     Runs runs = plane(box, box.slots.first);
-    const auto terms_of = [&](int64_t slot) FASTNORM_LAMBDA {
-      return [=, centre = splat(centres[slot])](int64_t i, auto lanes, Vec& first, Vec& second)
-                 FASTNORM_LAMBDA {
-                   if (dx) prefetch_to_write(dx, i);
-                   if (from_memory) {
-                     prefetch(x, i + kLookahead<X>);
-                     prefetch(dy, i + kLookahead<X>);
-                   }
-                   const Vec gradient = load(dy + i, lanes);
-                   first += gradient;
-                   second += gradient * (load(x + i, lanes) - centre);
-                 };
-    };
     for (int64_t slot = 0, slots = box.slots.count; slot < slots; ++slot, runs.start += positions) {
-      const Pair total = sum_runs(runs, terms_of(slot));
+      const auto map = output_maps(maps, [&](const float* array) { return splat(array[slot]); });
+      const Pair total = sum_runs<Upstream::kFused>(
+          runs, [&](int64_t i, auto lanes, Vec& first, Vec& second) FASTNORM_LAMBDA {
+            if (dx) prefetch_to_write(dx, i);
+            if (from_memory) upstream.prefetch(i + kLookahead<X>);
+            upstream.add_terms(map, i, lanes, first, second);
+          });
       out.dy[slot] = total.first;
       out.dy_deviation[slot] = total.second;
     }
   }
 
+  // A run's vectors overlap at its ends, which is cheaper than partial ones.
   template <class Step>
   void apply(const Box& box, const Maps maps, const Step step) const {
     const Runs runs = plane(box, box.slots.first);
     const int64_t positions = problem_.positions, slots = box.slots.count;
     const int64_t ahead = box.ahead ? box.ahead : kLookahead<X>;
-    const bool prefetches = box.ahead || box.streamed;
-    const bool aligns = runs.length >= kLongRun, streamed = box.streamed;
+    const bool prefetches = box.ahead || box.streamed, aligns = runs.length >= kLongRun;
+    const bool whole_planes = runs.length == positions;
+    Writing writing = {aligns && box.streamed, {}};
     for (int64_t row = 0; row < runs.rows; ++row) {
       int64_t start = runs.start + row * runs.pitch;
+      writing.own = {start, whole_planes ? slots * positions : 0};
       for (int64_t slot = 0; slot < slots; ++slot, start += positions) {
         const auto map = Step::map(maps, [&](const float* array) { return splat(array[slot]); });
         const auto visit = [&](int64_t i, auto lanes) FASTNORM_LAMBDA {
           if (prefetches) step.prefetch(i + ahead);
-          step(map, i, lanes);
+          step(map, i, lanes, writing);
         };
-        int64_t i = start;
-        const int64_t end = start + runs.length;
-        if (aligns) {
-          for_vectors(elements_to_next_line(step.result + i),
-                      [&](int64_t j, auto lanes) FASTNORM_LAMBDA { visit(i + j, lanes); });
-          i += elements_to_next_line(step.result + i);
-          for (; streamed && i + kLanes <= end; i += kLanes) visit(i, Streamed{});
+        if (runs.length < kLanes) {
+          visit(start, First(runs.length));
+          continue;
         }
-        for (; i + kLanes <= end; i += kLanes) visit(i, All{});
-        if (i < end) visit(i, First(end - i));
+        const int64_t last = start + runs.length - kLanes;
+        const int64_t head = aligns ? elements_to_next_line(step.result, start) % kLanes : 0;
+        for (int64_t i = start, next = start + (head ? head : kLanes);; next += kLanes) {
+          visit(i, All{});
+          if (i == last) break;
+          i = lesser(next, last);
+        }
       }
     }
   }
@@ -100,7 +93,7 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
   }
 
   Moments<double> moments_of(const Runs& runs, const Box& box) const {
-    const X* const x = x_;
+    const X* const x = this->x();
     const Y* const y = this->template result_to_prefetch<Y>(box);
     const bool from_memory = box.far && !box.ahead;
     return cpu::moments_of(x, runs, [=](int64_t i) FASTNORM_LAMBDA {

@@ -23,8 +23,9 @@ struct Runs {
 // Cuts runs into blocks of about kBlock elements.
 template <class Body>
 FASTNORM_INLINE void for_blocks(const Runs& runs, Body body) {
-  if (runs.rows * runs.length <= kBlock) return body(runs);
-  const int64_t rows = greater<int64_t>(kBlock / round_up(runs.length, kLanes), 1);
+  const int64_t rows = runs.rows * runs.length <= kBlock
+                           ? runs.rows
+                           : greater<int64_t>(kBlock / round_up(runs.length, kLanes), 1);
   for (int64_t row = 0; row < runs.rows; row += rows) {
     for (int64_t i = 0; i < runs.length; i += kBlock) {
       body(Runs{runs.start + row * runs.pitch + i, runs.pitch, lesser(rows, runs.rows - row),
@@ -35,13 +36,18 @@ FASTNORM_INLINE void for_blocks(const Runs& runs, Body body) {
 
 // Sums what `terms(offset, lanes, first, second)` adds to its two accumulators.
 template <class Terms>
-FASTNORM_INLINE Pair sum_block(const Runs& runs, Terms terms) {
-  if (runs.rows == 1 && runs.length < kLongRun) {
-    Vec first = {}, second = {};
+FASTNORM_INLINE Pair sum_block_one_way(const Runs& runs, Terms terms) {
+  Vec first = {}, second = {};
+  for (int64_t row = 0, start = runs.start; row < runs.rows; ++row, start += runs.pitch) {
     for_vectors(runs.length, [&](int64_t i, auto lanes)
-                                 FASTNORM_LAMBDA { terms(runs.start + i, lanes, first, second); });
-    return sums(first, second);
+                                 FASTNORM_LAMBDA { terms(start + i, lanes, first, second); });
   }
+  return sums(first, second);
+}
+
+template <class Terms>
+FASTNORM_INLINE Pair sum_block(const Runs& runs, Terms terms) {
+  if (runs.rows == 1 && runs.length < kLongRun) return sum_block_one_way(runs, terms);
   Vec first[2] = {}, second[2] = {};
   for (int64_t row = 0, start = runs.start; row < runs.rows; ++row, start += runs.pitch) {
     for_vectors_two_ways(runs.length, [&](int64_t i, auto lanes, int way) FASTNORM_LAMBDA {
@@ -51,16 +57,22 @@ FASTNORM_INLINE Pair sum_block(const Runs& runs, Terms terms) {
   return sums(first[0] + first[1], second[0] + second[1]);
 }
 
-// The same for runs of any size.
-template <class Terms>
+// The same for runs of any size. The compact form is for terms that are long enough to hide the
+// latency of one accumulator, and too long to be compiled many times over.
+template <bool kCompact = false, class Terms>
 FASTNORM_INLINE Pair sum_runs(const Runs& runs, Terms terms) {
-  if (runs.rows * runs.length <= kBlock) return sum_block(runs, terms);
   double first = 0, second = 0;
-  for_blocks(runs, [&](const Runs& block) FASTNORM_LAMBDA {
-    const Pair pair = sum_block(block, terms);
+  const auto add = [&](const Pair& pair) FASTNORM_LAMBDA {
     first += pair.first;
     second += pair.second;
-  });
+  };
+  if constexpr (kCompact) {
+    for_blocks(runs, [&](const Runs& block)
+                             FASTNORM_LAMBDA { add(sum_block_one_way(block, terms)); });
+  } else {
+    if (runs.rows * runs.length <= kBlock) return sum_block(runs, terms);
+    for_blocks(runs, [&](const Runs& block) FASTNORM_LAMBDA { add(sum_block(block, terms)); });
+  }
   return {static_cast<float>(first), static_cast<float>(second)};
 }
 

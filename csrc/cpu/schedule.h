@@ -12,7 +12,9 @@ namespace fastnorm::cpu {
 class Schedule {
  public:
   // A call that does not reduce is one flat pass, and is divided in memory order.
-  Schedule(const ChannelProblem& problem, Direction direction, bool reduces, int threads);
+  // `more_tensors` counts post_add and its gradient. The problem is not layered.
+  Schedule(const ChannelProblem& problem, Direction direction, bool reduces, int more_tensors,
+           int threads);
 
   int64_t workers() const { return workers_; }
   int64_t parts() const { return parts_; }

@@ -6,6 +6,8 @@
 //   store(p, v, lanes)
 //   only(v, first)       zero in the other lanes, whatever they held
 //   sums(a, b)           over the lanes of each
+//   least, most          of two registers; either may drop a NaN
+//   positive_bits(v)     bit i is set unless lane i is at most zero
 //   finish_streaming()   makes streamed stores visible to other threads
 #pragma once
 
@@ -69,17 +71,20 @@ FASTNORM_INLINE void prefetch_to_write(const T* base, int64_t index) {
 }
 
 template <class T>
-FASTNORM_INLINE int64_t elements_to_next_line(const T* p) {
-  return -reinterpret_cast<uintptr_t>(p) % kLineBytes / sizeof(T);
+FASTNORM_INLINE int64_t elements_to_next_line(const T* base, int64_t index = 0) {
+  return -(reinterpret_cast<uintptr_t>(base) + index * sizeof(T)) % kLineBytes / sizeof(T);
 }
 
-// Calls `body(how)`, where a whole vector is streamed if that is asked for.
-template <class Lanes, class Body>
-FASTNORM_INLINE void with_store(Lanes lanes, bool streamed, Body body) {
+// Stores past the caches if that is asked for, and the vector is whole and aligned.
+template <class T, class Lanes>
+FASTNORM_INLINE void store(T* p, Vec value, Lanes lanes, bool streamed) {
   if constexpr (std::is_same_v<Lanes, All>) {
-    if (streamed) return body(Streamed{});
+    constexpr size_t kAlignment = lesser<size_t>(kLanes * sizeof(T), kLineBytes);
+    if (streamed && reinterpret_cast<uintptr_t>(p) % kAlignment == 0) {
+      return store(p, value, Streamed{});
+    }
   }
-  body(lanes);
+  store(p, value, lanes);
 }
 
 // Whether runs that start at `first`, `pitch` apart, all start on a cache line.

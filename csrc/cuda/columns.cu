@@ -66,6 +66,16 @@ struct Seat {
     });
   }
 
+  // Needs a barrier before `line`.
+  FASTNORM_DEVICE void read_lines(const Affine& affine) const {
+#pragma unroll 1
+    for (int c = threadIdx.x; c < channels; c += blockDim.x) {
+      shared_memory<Line>(plan.parameters)[c] = affine.unmodulated(first_channel + c);
+    }
+  }
+
+  FASTNORM_DEVICE Line line(int c) const { return shared_memory<Line>(plan.parameters)[c]; }
+
   // The block calls `body(position)` once for each of its positions.
   template <class Body>
   FASTNORM_DEVICE void for_positions(Body body) const {
@@ -103,23 +113,17 @@ FASTNORM_DEVICE Swizzled<T> second_table(const ColumnsPlan& plan) {
   return {shared_memory<T>(plan.results + round_up(plan.across * kLanes, 8) * sizeof(Statistic))};
 }
 
-template <class X, class Y>
+template <class X, class Y, int kLanes = kLanesOf<X, Y>>
 __global__ void __launch_bounds__(kBlockThreads, 3)
     forward(const __grid_constant__ LayerForward call, const __grid_constant__ ColumnsPlan plan,
-            const __grid_constant__ Input<X, kLanesOf<Y>> x, Stage stage,
+            const __grid_constant__ Input<X, kLanes> x, Stage stage,
             Moments<float>* partials) {
-  constexpr int kLanes = kLanesOf<Y>;
   const Seat<kLanes> seat(call.problem, plan);
   auto* const tile = shared_memory<Pack<X, kLanes>>();
   seat.stage(x, tile);
 
-  auto* const parameters = shared_memory<Sums>(plan.parameters);
   const Swizzled<Statistic> statistics = {shared_memory<Statistic>(plan.results)};
-#pragma unroll 1
-  for (int c = threadIdx.x; c < seat.channels && stage != Stage::reduce; c += blockDim.x) {
-    parameters[c] = {call.bias.get(seat.first_channel + c),
-                     call.weight.get(seat.first_channel + c, 1.0f)};
-  }
+  if (stage != Stage::reduce) seat.read_lines(call.affine);
   if (stage == Stage::apply) {
     seat.for_positions([&](int position) {
       statistics[position] = load_record(call.statistics + seat.first_statistic + position);
@@ -166,36 +170,32 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   seat.fetch(statistics, [&](int i, const Statistic& own) { normalize[i] = normalizer(own); });
   seat.for_channels([&](int c, int index, int64_t offset) {
     const Pack<X, kLanes> pack = tile[index];
-    const Sums own = parameters[c];
+    const Line own = seat.line(c);
     float values[kLanes];
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) values[i] = normalize[i](pack[i]) * own.weight + own.bias;
+    activate<Y>(call.activation, values);
     Pack<Y, kLanes>::of(values).store(static_cast<Y*>(call.y) + offset, seat.cover.first,
                                       seat.cover.end);
   });
 }
 
-template <class X, class Y>
+template <class X, class Y, int kLanes = kLanesOf<X, Y>>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     backward(const __grid_constant__ LayerBackward call, const __grid_constant__ ColumnsPlan plan,
-             const __grid_constant__ Input<X, kLanesOf<Y>> x,
-             const __grid_constant__ Input<Y, kLanesOf<Y>> dy, Stage stage,
+             const __grid_constant__ Input<X, kLanes> x,
+             const __grid_constant__ Input<Y, kLanes> dy, Stage stage,
              const BackwardWorkspace workspace) {
-  constexpr int kLanes = kLanesOf<Y>;
   const Seat<kLanes> seat(call.problem, plan);
   auto* const xs = shared_memory<Pack<X, kLanes>>();
   auto* const dys = shared_memory<Pack<Y, kLanes>>(plan.dy);
-  const bool reads_x = call.dx || call.dweight;
+  const bool reads_x = call.needs_x();
   if (reads_x) seat.stage(x, xs);
   seat.stage(dy, dys);
 
-  auto* const weights = shared_memory<float>(plan.parameters);
   const Swizzled<Statistic> statistics = {shared_memory<Statistic>(plan.results)};
   const Swizzled<Sums> means = second_table<Sums, kLanes>(plan);
-#pragma unroll 1
-  for (int c = threadIdx.x; c < seat.channels; c += blockDim.x) {
-    weights[c] = call.weight.get(seat.first_channel + c, 1.0f);
-  }
+  seat.read_lines(call.affine);
   seat.for_positions([&](int position) {
     statistics[position] = load_record(call.statistics + seat.first_statistic + position);
     if (stage != Stage::apply) return;
@@ -205,6 +205,23 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
   Normalizer<float> normalize[kLanes];
   seat.fetch(statistics, [&](int i, const Statistic& own) { normalize[i] = normalizer(own); });
+
+  // The normalized values of a channel, and dy behind the activation.
+  const auto upstream = [&](auto result, int c, const Pack<X, kLanes>& pack,
+                            const Pack<Y, kLanes>& given, float (&values)[kLanes],
+                            float (&g)[kLanes]) {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      values[i] = normalize[i](pack[i]);
+      g[i] = given[i];
+    }
+    if (!call.activation) return;
+    const Line line = seat.line(c);
+    float z[kLanes];
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) z[i] = values[i] * line.weight + line.bias;
+    pass_back<typename decltype(result)::type>(call.activation, z, g);
+  };
 
   if (stage != Stage::apply) {
     // Every thread makes every step, since a channel's threads add up its parameters' gradients.
@@ -216,11 +233,12 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
       Sums channel = {};
       if (c < seat.channels && seat.cover.any()) {
         const auto pack = reads_x ? seat.cover.keep(xs[index]) : Pack<X, kLanes>{};
-        const auto gradient = seat.cover.keep(dys[index]);
-        const float weight = weights[c];
+        const float weight = seat.line(c).weight;
+        float values[kLanes], g[kLanes];
+        upstream(Type<float>{}, c, pack, seat.cover.keep(dys[index]), values, g);
 #pragma unroll
         for (int i = 0; i < kLanes; ++i) {
-          const Sums term = {gradient[i], gradient[i] * normalize[i](pack[i])};
+          const Sums term = {g[i], g[i] * values[i]};
           channel = merge(channel, term);
           sums[i] = merge(sums[i], term.times(weight));
         }
@@ -249,14 +267,12 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   Sums own[kLanes];
   seat.fetch(means, [&](int i, const Sums& value) { own[i] = value; });
   seat.for_channels([&](int c, int index, int64_t offset) {
-    const Pack<X, kLanes> pack = xs[index];
-    const Pack<Y, kLanes> gradient = dys[index];
-    const float weight = weights[c];
-    float values[kLanes];
+    const float weight = seat.line(c).weight;
+    float values[kLanes], g[kLanes];
+    upstream(Type<X>{}, c, Pack<X, kLanes>(xs[index]), Pack<Y, kLanes>(dys[index]), values, g);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      values[i] = normalize[i].input_gradient(gradient[i] * weight, normalize[i](pack[i]),
-                                              own[i].bias, own[i].weight);
+      values[i] = normalize[i].input_gradient(g[i] * weight, values[i], own[i].bias, own[i].weight);
     }
     Pack<X, kLanes>::of(values).store(static_cast<X*>(call.dx) + offset, seat.cover.first,
                                       seat.cover.end);
@@ -274,7 +290,7 @@ void run_columns(const LayerForward& call, Runtime& runtime) {
   dispatch_dtypes(problem.input, problem.output, [&](auto x_type, auto y_type) {
     using X = typename decltype(x_type)::type;
     using Y = typename decltype(y_type)::type;
-    const auto x = Input<X, kLanesOf<Y>>::of(call.x, problem.elements(), true);
+    const auto x = Input<X, kLanesOf<X, Y>>::of(call.x, problem.elements(), true);
     run_stages(launch, call, runtime, plan.parts, [&](Stage stage, Moments<float>* partials) {
       launch(columns::forward<X, Y>, plan.grid, call, plan, x, stage, partials);
     });
@@ -288,8 +304,8 @@ void run_columns(const LayerBackward& call, Runtime& runtime) {
   dispatch_dtypes(problem.input, problem.output, [&](auto x_type, auto y_type) {
     using X = typename decltype(x_type)::type;
     using Y = typename decltype(y_type)::type;
-    const auto x = Input<X, kLanesOf<Y>>::of(call.x, problem.elements(), true);
-    const auto dy = Input<Y, kLanesOf<Y>>::of(call.dy, problem.elements(), true);
+    const auto x = Input<X, kLanesOf<X, Y>>::of(call.x, problem.elements(), true);
+    const auto dy = Input<Y, kLanesOf<X, Y>>::of(call.dy, problem.elements(), true);
     run_stages(launch, call, runtime, plan.parts, problem.outer * plan.tiles,
                [&](Stage stage, const BackwardWorkspace& workspace) {
                  launch(columns::backward<X, Y>, plan.grid, call, plan, x, dy, stage, workspace);

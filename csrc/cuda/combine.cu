@@ -18,15 +18,14 @@ struct Teams {
     return {outputs, terms, terms > kWarp * kTermsPerThread ? kBlockThreads : team};
   }
 
-  int64_t blocks() const { return ceil_div(outputs * team, kBlockThreads); }
+  FASTNORM_INLINE int64_t blocks() const { return ceil_div(outputs * team, kBlockThreads); }
 };
 
 constexpr int kTeamScratchBytes = kBlockThreads / kWarp * sizeof(Moments<float>);
 
 // Merges `term(output, i)` over i and calls `finish(output, merged)`.
-template <class T, class Term, class Finish>
+template <class T, int kBatch = 8, class Term, class Finish>
 FASTNORM_DEVICE void merge_teams(const Teams& teams, int64_t block, Term term, Finish finish) {
-  constexpr int kBatch = 8;
   const int64_t output = block * (kBlockThreads / teams.team) + threadIdx.x / teams.team;
   const int lane = threadIdx.x & (teams.team - 1);
   const int64_t terms = output < teams.outputs ? teams.terms : 0;
@@ -51,51 +50,87 @@ FASTNORM_DEVICE void merge_teams(const Teams& teams, int64_t block, Term term, F
   if (output < teams.outputs && lane == 0) finish(output, merged);
 }
 
-// Sums down the columns of a matrix of float pairs. A block takes kColumns neighbouring columns:
+// Sums down the columns of a matrix whose entries are N floats. A block takes kColumns neighbouring columns:
 // whole sectors, and still many blocks for a few hundred channels.
 constexpr int kColumns = 8;
 
-struct alignas(16) Pair {
-  double first;
-  double second;
+template <int N>
+struct Floats {
+  float at[N];
 };
 
-constexpr int kColumnScratchBytes = kBlockThreads * sizeof(Pair);
+template <int N>
+constexpr int kColumnScratchBytes = kBlockThreads * N * sizeof(double);
 
-template <class Term, class Finish>
+// Sums `term(row, column)` over the rows and calls `finish(column, sum)`.
+template <int N, int kUnrolled, class Term, class Finish>
 FASTNORM_DEVICE void sum_columns(int64_t rows, int64_t columns, int64_t block, Term term,
                                  Finish finish) {
   const int64_t column = block * kColumns + threadIdx.x % kColumns;
-  Pair sum = {};  // in double, since nothing bounds the number of rows
+  double sum[N] = {};  // nothing bounds the number of rows
   if (column < columns) {
-#pragma unroll 8
+#pragma unroll kUnrolled
     for (int64_t row = threadIdx.x / kColumns; row < rows; row += kBlockThreads / kColumns) {
-      const Pair value = term(row * columns + column);
-      sum = {sum.first + value.first, sum.second + value.second};
+      const Floats<N> value = term(row, column);
+#pragma unroll
+      for (int i = 0; i < N; ++i) sum[i] += value.at[i];
     }
   }
-  Pair* scratch = shared_memory<Pair>();
+  double* scratch = shared_memory<double>() + threadIdx.x;
   for (int half = kBlockThreads / 2; half >= kColumns; half /= 2) {
-    if (threadIdx.x >= half && threadIdx.x < 2 * half) scratch[threadIdx.x] = sum;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (threadIdx.x >= half && threadIdx.x < 2 * half) scratch[i * kBlockThreads] = sum[i];
+    }
     __syncthreads();
-    if (threadIdx.x < half) {
-      const Pair other = scratch[threadIdx.x + half];
-      sum = {sum.first + other.first, sum.second + other.second};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (threadIdx.x < half) sum[i] += scratch[i * kBlockThreads + half];
     }
   }
   if (threadIdx.x < kColumns && column < columns) finish(column, sum);
 }
 
 template <class Finish>
-FASTNORM_DEVICE void sum_over_rows(const Sums* sums, int64_t rows, int64_t columns, Finish finish) {
-  sum_columns(
-      rows, columns, blockIdx.x,
-      [&](int64_t i) {
-        const Sums value = load_record(sums + i);
-        return Pair{value.bias, value.weight};
+FASTNORM_DEVICE void sum_over_rows(const Sums* sums, int64_t rows, int64_t columns, int64_t block,
+                                   Finish finish) {
+  sum_columns<2, 8>(
+      rows, columns, block,
+      [&](int64_t row, int64_t column) {
+        const Sums value = load_record(sums + row * columns + column);
+        return Floats<2>{{value.bias, value.weight}};
       },
-      [&](int64_t column, const Pair& sum) {
-        finish(column, Sums{static_cast<float>(sum.first), static_cast<float>(sum.second)});
+      [&](int64_t column, const double* sum) {
+        finish(column, Sums{static_cast<float>(sum[0]), static_cast<float>(sum[1])});
+      });
+}
+
+// From totals[set][index] to all gradients. `dx_sum(set, index, totals)` is pre_bias's term.
+template <class DxSum>
+FASTNORM_DEVICE void write_gradients(const Affine& affine, const Gradients& gradients,
+                                     const Sums* totals, int64_t sets, int64_t length,
+                                     DxSum dx_sum) {
+  constexpr int kCount = Gradients::kCount;
+  sum_columns<kCount, 1>(
+      sets, length, blockIdx.x,
+      [&](int64_t set, int64_t index) {
+        const Sums sums = load_record(totals + set * length + index);
+        const PerParameter<float> terms =
+            gradient_terms(affine.unmodulated(index), affine.scale.of(set).get(index), sums,
+                           dx_sum(set, index, sums));
+        Floats<kCount> all;
+#pragma unroll
+        for (int p = 0; p < kCount; ++p) {
+          all.at[p] = terms[p];
+          if (gradients[p].set_stride) gradients[p].of(set).set(index, terms[p]);
+        }
+        return all;
+      },
+      [&](int64_t index, const double* sum) {
+#pragma unroll
+        for (int p = 0; p < kCount; ++p) {
+          if (!gradients[p].set_stride) gradients[p].set(index, static_cast<float>(sum[p]));
+        }
       });
 }
 
@@ -110,15 +145,39 @@ __global__ void __launch_bounds__(kBlockThreads)
       [&](int64_t s, const Moments<float>& moments) { call.finish(s, moments); });
 }
 
+// Two independent jobs share the launch: the first blocks merge each statistic, the others each slot.
+__global__ void __launch_bounds__(kBlockThreads)
+    slot_statistics(const __grid_constant__ ChannelForward call, const Moments<float>* partials,
+                    const Teams statistic_teams, const Teams slot_teams) {
+  const int64_t parts = slot_teams.terms;
+  if (blockIdx.x < statistic_teams.blocks()) {
+    merge_teams<Moments<float>, 4>(
+        statistic_teams, blockIdx.x,
+        [&](int64_t s, int64_t i) {
+          const Slot slot = call.problem.member(s, i / parts);
+          return load_record(partials + call.problem.index(slot) * parts + i % parts)
+              .plus(call.pre_bias_at(slot));
+        },
+        [&](int64_t s, const Moments<float>& moments) { call.finish(s, moments); });
+  } else {
+    merge_teams<Moments<float>>(
+        slot_teams, blockIdx.x - statistic_teams.blocks(),
+        [&](int64_t slot, int64_t i) { return load_record(partials + slot * parts + i); },
+        [&](int64_t slot, const Moments<float>& moments) {
+          store_record(call.slot_moments + slot, moments);
+        });
+  }
+}
+
 __global__ void __launch_bounds__(kBlockThreads)
     running_statistics(const __grid_constant__ ChannelForward call) {
-  sum_columns(
+  sum_columns<2, 8>(
       call.problem.samples, call.problem.groups, blockIdx.x,
-      [&](int64_t s) {
-        const Statistic statistic = call.statistics[s];
-        return Pair{statistic.mean, statistic.variance};
+      [&](int64_t sample, int64_t group) {
+        const Statistic statistic = call.statistics[sample * call.problem.groups + group];
+        return Floats<2>{{statistic.mean, statistic.variance}};
       },
-      [&](int64_t group, const Pair& sum) { call.track_samples(group, sum.first, sum.second); });
+      [&](int64_t group, const double* sum) { call.track_samples(group, sum[0], sum[1]); });
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
@@ -127,31 +186,49 @@ __global__ void __launch_bounds__(kBlockThreads)
   merge_teams<Sums>(
       teams, blockIdx.x,
       [&](int64_t slot, int64_t i) { return load_record(partials + slot * teams.terms + i); },
-      [&](int64_t slot, const Sums& raw) {
-        merged[slot] =
-            Sums::of(raw.bias, raw.weight, call.statistics[slot / call.problem.group_channels()]);
+      [&](int64_t index, const Sums& raw) {
+        const Slot slot = call.problem.slot(index);
+        const Statistic statistic = call.statistics[call.problem.statistic(slot)];
+        merged[index] = Sums::of(raw.bias, raw.weight, call.seen_from(slot, statistic));
       });
 }
 
 // Two independent jobs share the launch: the first `parameter_blocks` blocks sum over the batch,
-// the others over each group.
+// the others over each statistic.
 __global__ void __launch_bounds__(kBlockThreads)
     gradients(const __grid_constant__ ChannelBackward call, const Sums* sums, int64_t rows,
-              int64_t parameter_blocks, const Teams teams, Feedback* feedback) {
+              int64_t parameter_blocks, const Teams teams, Sums* weighted) {
   if (blockIdx.x < parameter_blocks) {
-    sum_over_rows(sums, rows, call.problem.channels,
-                  [&](int64_t channel, const Sums& total) { call.finish(channel, total); });
+    sum_over_rows(sums, rows, call.problem.channels, blockIdx.x,
+                  [&](int64_t channel, const Sums& total) { call.gradients.set(channel, total); });
   } else {
-    merge_teams<Sums>(
+    merge_teams<Sums, 4>(
         teams, blockIdx.x - parameter_blocks,
         [&](int64_t s, int64_t i) {
-          const Sums value = load_record(sums + s * teams.terms + i);
-          return value.times(call.weight.get(s % call.problem.groups * teams.terms + i, 1.0f));
+          const Slot slot = call.problem.member(s, i);
+          return load_record(sums + call.problem.index(slot)).times(call.line(slot).weight);
         },
-        [&](int64_t s, const Sums& weighted) {
-          feedback[s] = Feedback::of(weighted, call.statistics[s], call.count());
+        [&](int64_t s, const Sums& total) {
+          call.local_sums ? call.share(s, total) : store_record(weighted + s, total);
         });
   }
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    all_gradients(const __grid_constant__ ChannelBackward call, const Sums* totals,
+                  const Sums* weighted) {
+  const ChannelProblem& problem = call.problem;
+  write_gradients(call.affine, call.gradients, totals, problem.sets(), problem.channels,
+                  [&](int64_t set, int64_t channel, const Sums& sums) {
+                    if (!call.gradients.pre_bias) return 0.0f;
+                    const Slot slot = {set, channel};
+                    const int64_t s = problem.statistic(slot);
+                    const Statistic statistic = call.statistics[s];
+                    const auto map =
+                        gradient_map(call.seen_from(slot, statistic), call.line(slot).weight,
+                                     call.feedback(weighted ? weighted[s] : Sums{}, statistic));
+                    return call.dx_sum(problem.index(slot), map, sums);
+                  });
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
@@ -174,12 +251,23 @@ __global__ void __launch_bounds__(kBlockThreads)
       [&](int64_t s, const Sums& sums) { store_record(means + s, call.means(sums)); });
 }
 
+// Sums each set's rows, into `totals` if that is given and otherwise into the gradients.
 __global__ void __launch_bounds__(kBlockThreads)
-    layer_gradients(const __grid_constant__ LayerBackward call, const Sums* sums, int64_t rows) {
-  sum_over_rows(sums, rows, call.problem.width, [&](int64_t column, const Sums& total) {
-    call.dweight.set(column, total.weight);
-    call.dbias.set(column, total.bias);
-  });
+    layer_gradients(const __grid_constant__ LayerBackward call, const Sums* sums, int64_t rows,
+                    Sums* totals) {
+  const int64_t width = call.problem.width;
+  const uint32_t blocks = ceil_div(width, kColumns), set = blockIdx.x / blocks;
+  sum_over_rows(sums + set * rows * width, rows, width, blockIdx.x % blocks,
+                [&](int64_t column, const Sums& total) {
+                  totals ? store_record(totals + set * width + column, total)
+                         : call.gradients.set(column, total);
+                });
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    all_layer_gradients(const __grid_constant__ LayerBackward call, const Sums* totals) {
+  write_gradients(call.affine, call.gradients, totals, call.problem.sets, call.problem.width,
+                  [](int64_t, int64_t, const Sums&) { return 0.0f; });
 }
 
 }  // namespace fastnorm::cuda::combine
@@ -194,9 +282,18 @@ void merge_statistics(const Launcher& launch, const ChannelForward& call,
   launch(statistics, {teams.blocks(), kBlockThreads, kTeamScratchBytes}, call, terms, teams);
 }
 
+void merge_slots(const Launcher& launch, const ChannelForward& call, const Moments<float>* partials,
+                 int64_t parts) {
+  const ChannelProblem& problem = call.problem;
+  const Teams first = Teams::of(problem.statistics(), problem.members() * parts);
+  const Teams second = Teams::of(call.slot_moments ? problem.slots() : 0, parts);
+  launch(slot_statistics, {first.blocks() + second.blocks(), kBlockThreads, kTeamScratchBytes}, call,
+         partials, first, second);
+}
+
 void track_samples(const Launcher& launch, const ChannelForward& call) {
   const int64_t blocks = ceil_div(call.problem.groups, kColumns);
-  launch(running_statistics, {blocks, kBlockThreads, kColumnScratchBytes}, call);
+  launch(running_statistics, {blocks, kBlockThreads, kColumnScratchBytes<2>}, call);
 }
 
 void merge_sums(const Launcher& launch, const ChannelBackward& call, const Sums* partials,
@@ -206,13 +303,22 @@ void merge_sums(const Launcher& launch, const ChannelBackward& call, const Sums*
 }
 
 void finish_backward(const Launcher& launch, const ChannelBackward& call, const Sums* sums,
-                     int64_t rows, Feedback* feedback) {
+                     int64_t rows, Sums* weighted) {
   const ChannelProblem& problem = call.problem;
-  const Teams teams = Teams::of(feedback ? problem.statistics() : 0, problem.group_channels());
+  const Teams teams = Teams::of(weighted ? problem.statistics() : 0, problem.members());
   const int64_t parameter_blocks =
-      call.needs_parameters() ? ceil_div(problem.channels, kColumns) : 0;
-  launch(gradients, {parameter_blocks + teams.blocks(), kBlockThreads, kColumnScratchBytes}, call,
-         sums, rows, parameter_blocks, teams, feedback);
+      call.gradients && !call.modified() ? ceil_div(problem.channels, kColumns) : 0;
+  const int64_t blocks = parameter_blocks + teams.blocks();
+  if (blocks == 0) return;
+  launch(gradients, {blocks, kBlockThreads, kColumnScratchBytes<2>}, call, sums, rows,
+         parameter_blocks, teams, weighted);
+}
+
+void modified_gradients(const Launcher& launch, const ChannelBackward& call, const Sums* totals,
+                        const Sums* weighted) {
+  const int64_t blocks = ceil_div(call.problem.channels, kColumns);
+  launch(all_gradients, {blocks, kBlockThreads, kColumnScratchBytes<Gradients::kCount>}, call,
+         totals, weighted);
 }
 
 void merge_statistics(const Launcher& launch, const LayerForward& call,
@@ -229,10 +335,20 @@ void merge_means(const Launcher& launch, const LayerBackward& call, const Sums* 
          means);
 }
 
-void sum_parameters(const Launcher& launch, const LayerBackward& call, const Sums* sums,
-                    int64_t rows) {
-  const int64_t blocks = ceil_div(call.problem.width, kColumns);
-  launch(layer_gradients, {blocks, kBlockThreads, kColumnScratchBytes}, call, sums, rows);
+void sum_parameters(const Launcher& launch, const LayerBackward& call, Runtime& runtime,
+                    const Sums* sums, int64_t rows) {
+  const LayerProblem& problem = call.problem;
+  const int64_t blocks = ceil_div(problem.width, kColumns);
+  const bool modulated = call.affine.modulated();
+  if (!modulated || rows > 1) {
+    Sums* totals = modulated ? runtime.workspace<Sums>(problem.sets * problem.width) : nullptr;
+    launch(layer_gradients, {problem.sets * blocks, kBlockThreads, kColumnScratchBytes<2>}, call,
+           sums, rows, totals);
+    sums = totals;
+  }
+  if (!modulated) return;
+  launch(all_layer_gradients, {blocks, kBlockThreads, kColumnScratchBytes<Gradients::kCount>}, call,
+         sums);
 }
 
 }  // namespace fastnorm::cuda

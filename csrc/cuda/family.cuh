@@ -11,6 +11,16 @@ void run_planar(const ChannelBackward& call, Runtime& runtime);
 void run_interleaved(const ChannelForward& call, Runtime& runtime);
 void run_interleaved(const ChannelBackward& call, Runtime& runtime);
 
+// Calls `body(pass)`.
+template <template <class, class, bool> class Pass, class Call, class Body>
+void with_pass(const Call& call, bool fused, Body body) {
+  dispatch_dtypes(call.problem.input, call.problem.output, [&](auto x, auto y) {
+    using X = typename decltype(x)::type;
+    using Y = typename decltype(y)::type;
+    fused ? body(Pass<X, Y, true>::of(call)) : body(Pass<X, Y, false>::of(call));
+  });
+}
+
 template <class Kernels>
 void run_family(const ChannelForward& call, Runtime& runtime) {
   const Launcher launch(runtime);
@@ -19,19 +29,20 @@ void run_family(const ChannelForward& call, Runtime& runtime) {
     merge_statistics(launch, call, {call.gathered_moments, call.processes, 1, problem.groups});
     if (problem.elements() == 0) return;
   }
-  const bool reduces = !call.frozen && !call.gathered_moments;
-  const ChannelPlan plan =
-      make_plan(problem, Direction::forward, reduces && call.y, launch.device());
+  const ChannelWork work = ChannelWork::of(call);
+  const ChannelPlan plan = make_plan(problem, work, launch.device());
 
-  dispatch_dtypes(problem.input, problem.output, [&](auto x, auto y) {
-    const auto pass = Forward<typename decltype(x)::type, typename decltype(y)::type>::of(call);
+  with_pass<Forward>(call, work.fused, [&](const auto& pass) {
     if (plan.read_once) return Kernels::run_read_once(launch, pass, plan);
-    if (reduces) {
-      const int64_t terms =
-          problem.group_channels() / plan.partials.cell_slots * plan.partials.parts;
-      auto* partials = runtime.workspace<Moments<float>>(problem.statistics() * terms);
-      Kernels::run_reduce(launch, pass, plan, partials);
-      merge_statistics(launch, call, {partials, terms, terms, 1});
+    if (call.reduces()) {
+      using Pass = std::decay_t<decltype(pass)>;
+      const auto [cell_slots, parts] = plan.partials;
+      auto* partials = runtime.workspace<Moments<float>>(problem.slots() / cell_slots * parts);
+      Kernels::run_reduce(launch, Forward<typename Pass::X, typename Pass::Y, false>::of(call), plan,
+                          partials);
+      const int64_t terms = problem.group_channels() / cell_slots * parts;
+      work.by_slot ? merge_slots(launch, call, partials, parts)
+                   : merge_statistics(launch, call, {partials, terms, terms, 1});
     }
     if (call.y) Kernels::run_apply(launch, pass, plan);
   });
@@ -42,39 +53,42 @@ template <class Kernels>
 void run_family(const ChannelBackward& call, Runtime& runtime) {
   const Launcher launch(runtime);
   const ChannelProblem& problem = call.problem;
-  const ChannelPlan plan =
-      make_plan(problem, Direction::backward, call.needs_sums() && call.dx, launch.device());
+  const ChannelWork work = ChannelWork::of(call);
+  const ChannelPlan plan = make_plan(problem, work, launch.device());
+  const bool modified = call.gradients && call.modified();
+  const auto per_statistic = [&] { return runtime.workspace<Sums>(problem.statistics()); };
 
-  dispatch_dtypes(problem.input, problem.output, [&](auto x, auto y) {
-    auto pass = Backward<typename decltype(x)::type, typename decltype(y)::type>::of(call);
+  with_pass<Backward>(call, work.fused, [&](auto pass) {
     if (plan.read_once) {
-      pass.tile_sets = plan.tile_sets;
-      const int64_t rows = ceil_div(problem.sets(), plan.tile_sets);
-      if (call.needs_parameters() && rows > 1) {
-        pass.tile_sums = runtime.workspace<Sums>(rows * problem.channels);
+      TileResults& results = pass.results;
+      results.row_sets = modified ? 1 : plan.tile_sets;
+      const int64_t rows = ceil_div(problem.sets(), results.row_sets);
+      if (modified || (call.gradients && rows > 1)) {
+        results.sums = runtime.workspace<Sums>(rows * problem.channels);
       }
+      if (call.gradients.pre_bias) results.weighted = per_statistic();
       Kernels::run_read_once(launch, pass, plan);
-      if (pass.tile_sums) finish_backward(launch, call, pass.tile_sums, rows, nullptr);
+      if (modified) return modified_gradients(launch, call, results.sums, results.weighted);
+      if (results.sums) finish_backward(launch, call, results.sums, rows, nullptr);
       return;
     }
 
-    Feedback* feedback =
-        call.needs_feedback() ? runtime.workspace<Feedback>(problem.statistics()) : nullptr;
-    const Sums* totals = call.total_sums;
+    Sums *totals = call.slot_sums, *weighted = call.local_sums;
     if (call.needs_sums()) {
       Sums* partials = runtime.workspace<Sums>(problem.slots() * plan.partials.parts);
-      Sums* merged = runtime.workspace<Sums>(problem.slots());
-      pass.source.skip_x = !feedback && !call.dweight && !call.local_sums;
+      if (!totals) totals = runtime.workspace<Sums>(problem.slots());
+      if (call.needs_feedback()) weighted = per_statistic();
+      pass.source.skip_x = !call.sums_need_x();
       Kernels::run_reduce(launch, pass, plan, partials);
-      merge_sums(launch, call, partials, plan.partials.parts, merged);
-      totals = merged;
+      merge_sums(launch, call, partials, plan.partials.parts, totals);
     }
-    if (totals) finish_backward(launch, call, totals, problem.sets(), feedback);
-    if (call.dx) {
-      pass.feedback = feedback;
-      pass.source.skip_x = call.frozen;
+    if (totals) finish_backward(launch, call, totals, problem.sets(), weighted);
+    pass.weighted = call.total_sums ? call.total_sums : weighted;
+    if (call.applies()) {
+      pass.source.skip_x = !call.applying_needs_x();
       Kernels::run_apply(launch, pass, plan);
     }
+    if (modified) modified_gradients(launch, call, totals, pass.weighted);
   });
 }
 

@@ -25,13 +25,15 @@ struct Grid {
 // Byte offsets into the shared memory of a read-once kernel. The tile of x is at 0.
 struct TileMemory {
   int dy;
+  int added;    // post_add or the mask
   int work;     // the partial results and then, in their place, a map per slot
-  int totals;   // backward only: sums per slot
-  int results;  // a Statistic (forward) or Feedback (backward) per statistic
+  int totals;   // a merged partial result per slot, if the slots are kept apart
+  int results;  // a Statistic (forward) or weighted Sums (backward) per statistic
 };
 
 // What a split path's reduce kernel leaves in the workspace: partials[cell][part], where a cell is
-// `cell_slots` neighbouring slots of one statistic. Backward keeps slots apart.
+// `cell_slots` neighbouring slots of one statistic. Backward keeps slots apart, and so does
+// forward if they differ by a pre_bias or lie in layers.
 struct PartialShape {
   int64_t cell_slots;
   int64_t parts;
@@ -52,6 +54,7 @@ struct PlanarTeams {
 };
 
 struct PlanarReadOnce {
+  int statistic_cells;  // in one layer
   int tile_statistics;
   int shared_pitch;  // elements; congruent to the global pitch, so vectors stay aligned
   Divisor window;    // vectors per row of a tile, at most
@@ -90,6 +93,9 @@ struct ThreadLayout {
     const int across = lesser(vectors, threads);
     return {across, threads / across};
   }
+
+  // The threads down a column that share one of a tile's layers.
+  FASTNORM_INLINE int per_layer(int layers) const { return greater(down / layers, 1); }
 };
 
 }  // namespace fastnorm::cuda

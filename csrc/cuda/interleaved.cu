@@ -6,7 +6,7 @@
 // last folded rows then hold a neighbour's elements.
 //
 //   read_once  The chunk is the whole set: copied to shared memory, reduced, combined and applied.
-//              Each tensor is read once.
+//              Each tensor is read once. A tile with layers is such a chunk of every set.
 //   reduce     Streams the chunk and leaves a partial result per cell.
 //   apply      Streams the chunk, last chunk first.
 #include "cuda/family.cuh"
@@ -27,11 +27,14 @@ struct Patch {
 
   FASTNORM_DEVICE static Patch of(const ChannelProblem& problem, const Strips& strips,
                                   uint32_t block) {
-    Patch patch;
     const uint32_t strip_count = strips.strips, chunk_count = strips.chunks;
-    patch.set = block / strip_count / chunk_count;
-    patch.chunk = block / strip_count % chunk_count;
-    patch.first_column = int64_t{block % strip_count} * strips.strip_width;
+    return of(problem, strips, block / strip_count / chunk_count, block / strip_count % chunk_count,
+              int64_t{block % strip_count} * strips.strip_width);
+  }
+
+  FASTNORM_DEVICE static Patch of(const ChannelProblem& problem, const Strips& strips, int64_t set,
+                                  int64_t chunk, int64_t first_column) {
+    Patch patch = {set, chunk, first_column};
     patch.columns =
         static_cast<int>(lesser<int64_t>(strips.strip_width, strips.width - patch.first_column));
     patch.pitch = strips.width;
@@ -53,10 +56,10 @@ struct Patch {
     return patch;
   }
 
-  // The same rows, densely packed from offset 0.
-  FASTNORM_DEVICE Patch staged() const {
+  // The same rows, densely packed from this offset.
+  FASTNORM_DEVICE Patch staged(int offset) const {
     Patch patch = *this;
-    patch.start = 0;
+    patch.start = offset;
     patch.pitch = columns;
     return patch;
   }
@@ -64,42 +67,48 @@ struct Patch {
   FASTNORM_DEVICE int64_t offset(int row, int column) const { return start + row * pitch + column; }
 };
 
-// The block calls `body(column, statistic, channel)` once for each column.
+// The block calls `body(column, slot, statistic)` once for each column.
 template <class Body>
 FASTNORM_DEVICE void for_columns(const ChannelProblem& problem, const Patch& patch, Body body) {
 #pragma unroll 1
   for (int column = threadIdx.x; column < patch.columns; column += blockDim.x) {
-    const int64_t channel = (patch.first_column + column) % problem.channels;
-    body(column, patch.set * problem.groups + channel / problem.group_channels(), channel);
+    const Slot slot = {patch.set, (patch.first_column + column) % problem.channels};
+    body(column, slot, problem.statistic(slot));
   }
 }
 
-// The rows of a patch that one thread takes, in its N columns.
+// The rows of one layer of a patch that one thread takes, in its N columns.
 struct Lane {
   int column;
   int first_row;
   int row_step;
+  int layer;
 };
 
 template <int N, class Body>
-FASTNORM_DEVICE void for_own_columns(const Patch& patch, Body body) {
+FASTNORM_DEVICE void for_own_columns(const Patch& patch, int layers, Body body) {
   const auto layout = ThreadLayout::of(patch.columns / N, blockDim.x);
   const int row = threadIdx.x / layout.across;
-  if (row >= layout.down) return;
+  const int step = layers == 1 ? layout.down : layout.per_layer(layers);
+  const int at_once = layers == 1 ? 1 : layout.down / step;
+  if (row >= at_once * step) return;
 #pragma unroll 1
-  for (int column = threadIdx.x % layout.across * N; column < patch.columns;
-       column += layout.across * N) {
-    body(Lane{column, row, layout.down});
+  for (int layer = layers == 1 ? 0 : row / step; layer < layers; layer += at_once) {
+#pragma unroll 1
+    for (int column = threadIdx.x % layout.across * N; column < patch.columns;
+         column += layout.across * N) {
+      body(Lane{column, layers == 1 ? row : row % step, step, layer});
+    }
   }
 }
 
 // Calls `batch(row, count)` for up to kBatch of the lane's rows at a time. A row that may hold a
 // neighbour's elements, or that cannot be loaded as a vector, goes to `edge(row, first, end)`
-// instead, where the elements from `first` up to `end` are the set's.
-template <int N, class Source, class Edge, class Batch>
+// instead, where the elements from `first` up to `end` are the set's. The compact form has one
+// copy of `batch` in its code, not two.
+template <int N, int kBatch, bool kCompact, class Source, class Edge, class Batch>
 FASTNORM_DEVICE void for_own_rows(const Source& source, const Patch& patch, const Lane& lane,
                                   Edge edge, Batch batch) {
-  constexpr int kBatch = Source::kBatch;
   int row = lane.first_row, end_row = patch.rows;
   if (row >= end_row) return;
   const bool aligned = source.is_whole(0);
@@ -116,90 +125,101 @@ FASTNORM_DEVICE void for_own_rows(const Source& source, const Patch& patch, cons
     end_row = aligned ? last : 0;
   }
 #pragma unroll 1
-  for (; row + (kBatch - 1) * lane.row_step < end_row; row += kBatch * lane.row_step) {
+  for (; !kCompact && row + (kBatch - 1) * lane.row_step < end_row; row += kBatch * lane.row_step) {
     batch(row, kBatch);
   }
-  if (row < end_row) batch(row, ceil_div(end_row - row, lane.row_step));
+#pragma unroll 1
+  for (; row < end_row; row += kBatch * lane.row_step) {
+    int count = 1;
+#pragma unroll
+    for (int b = 1; b < kBatch; ++b) count += row + b * lane.row_step < end_row;
+    batch(row, count);
+  }
 }
 
-// Calls `emit(column, lane, partial)` for each of the thread's columns.
-template <int N, class Pass, class Source, class CentreOf, class Emit>
-FASTNORM_DEVICE void reduce_patch(const Source& source, const Patch& patch, CentreOf centre_of,
-                                  Emit emit) {
-  constexpr int kBatch = Source::kBatch;
-  for_own_columns<N>(patch, [&](const Lane& lane) {
-    typename Pass::Accumulator accumulators[N];
-    if constexpr (Pass::kBackward) {
+// Calls `emit(column, partial)` for each of the lane's columns.
+template <int N, class Pass, class Source, class CentringOf, class Emit>
+FASTNORM_DEVICE void reduce_lane(const Pass& pass, const Source& source, const Patch& patch,
+                                 const Lane& lane, CentringOf centring_of, Emit emit) {
+  constexpr int kBatch = Source::template kBatch<N, Pass::kReducesActivated>;
+  typename Pass::Accumulator accumulators[N];
+  typename Pass::Centring centrings[N];
+  if constexpr (Pass::kBackward) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) accumulators[i].start(centre_of(lane.column + i));
-    }
-    for_own_rows<N>(
-        source, patch, lane,
-        [&](int row, int first, int end) {
-          const auto vector = source.template gather<N>(patch.offset(row, lane.column));
+    for (int i = 0; i < N; ++i) accumulators[i].start(centrings[i] = centring_of(lane.column + i));
+  }
+  const auto own = [&](int i) { return centrings[i]; };
+  for_own_rows<N, kBatch, Pass::kReducesActivated>(
+      source, patch, lane,
+      [&](int row, int first, int end) {
+        const int64_t offset = patch.offset(row, lane.column);
+        Element elements[1][N];
+        pass.template elements<1, N>({source.template gather<N>(offset)},
+                                     {source.mask_shift(offset)}, own, elements);
 #pragma unroll
-          for (int i = 0; i < N; ++i) {
-            const Element run[1] = {vector[i]};
-            if (first <= i && i < end) accumulators[i].add(run, 0, 1);
-          }
-        },
-        [&](int row, int count) {
-          Vector<Pass, N> vectors[kBatch] = {};
+        for (int i = 0; i < N; ++i) {
+          const Element run[1] = {elements[0][i]};
+          if (first <= i && i < end) accumulators[i].add(run, 0, 1);
+        }
+      },
+      [&](int row, int count) {
+        Vector<Pass, N> vectors[kBatch] = {};
+        int mask_shifts[kBatch] = {};
 #pragma unroll
-          for (int b = 0; b < kBatch; ++b) {
-            if (b >= count) break;
-            vectors[b] =
-                source.template load<N>(patch.offset(row + b * lane.row_step, lane.column));
-          }
+        for (int b = 0; b < kBatch; ++b) {
+          if (b >= count) break;
+          const int64_t offset = patch.offset(row + b * lane.row_step, lane.column);
+          vectors[b] = source.template load<N>(offset);
+          mask_shifts[b] = source.mask_shift(offset);
+        }
+        Element elements[kBatch][N];
+        pass.elements(vectors, mask_shifts, own, elements);
 #pragma unroll
-          for (int i = 0; i < N; ++i) {
-            Element run[kBatch];
+        for (int i = 0; i < N; ++i) {
+          Element run[kBatch];
 #pragma unroll
-            for (int b = 0; b < kBatch; ++b) run[b] = vectors[b][i];
-            accumulators[i].add(run, 0, count);
-          }
-        });
+          for (int b = 0; b < kBatch; ++b) run[b] = elements[b][i];
+          accumulators[i].add(run, 0, count);
+        }
+      });
 #pragma unroll
-    for (int i = 0; i < N; ++i) emit(lane.column + i, lane, accumulators[i].partial());
-  });
+  for (int i = 0; i < N; ++i) emit(lane.column + i, accumulators[i].partial());
 }
 
-// Maps `from`, which is the patch `to` or its staged copy, to the result. `map_of(column)` gives
-// each column's map.
+// Maps the lane's part of `from`, which is the patch `to` or its staged copy, to the result.
+// `map_of(column)` gives each column's map.
 template <class Pass, class Source, class MapOf>
-FASTNORM_DEVICE void apply_patch(const Pass& pass, const Source& source, const Patch& from,
-                                 const Patch& to, MapOf map_of) {
-  constexpr int kLanes = Pass::kLanes, kBatch = Source::kBatch;
-  for_own_columns<kLanes>(to, [&](const Lane& lane) {
-    typename Pass::Map maps[kLanes];
+FASTNORM_DEVICE void apply_lane(const Pass& pass, const Source& source, const Patch& from,
+                                const Patch& to, const Lane& lane, MapOf map_of) {
+  constexpr int kLanes = Pass::kLanes, kBatch = Source::template kBatch<kLanes, Pass::kFused>;
+  typename Pass::Map maps[kLanes];
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) maps[i] = map_of(lane.column + i);
-    const auto store = [&](int row, const Vector<Pass, kLanes>& vector, int first, int end) {
-      float values[kLanes];
+  for (int i = 0; i < kLanes; ++i) maps[i] = map_of(lane.column + i);
+  const auto store = [&](int row, const Vector<Pass, kLanes>& vector, int first, int end) {
+    typename Pass::Term terms[kLanes];
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) values[i] = Pass::apply(maps[i], vector[i]);
-      Pack<typename Pass::Result, kLanes>::of(values).store(
-          pass.result() + to.offset(row, lane.column), first, end);
-    };
-    for_own_rows<kLanes>(
-        source, to, lane,
-        [&](int row, int first, int end) {
-          store(row, source.template gather<kLanes>(from.offset(row, lane.column)), first, end);
-        },
-        [&](int row, int count) {
-          Vector<Pass, kLanes> vectors[kBatch];
+    for (int i = 0; i < kLanes; ++i) terms[i] = pass.term(maps[i], vector, i);
+    pass.finish(vector, source.mask_shift(from.offset(row, lane.column)), terms,
+                to.offset(row, lane.column), first, end);
+  };
+  for_own_rows<kLanes, kBatch, Pass::kFused>(
+      source, to, lane,
+      [&](int row, int first, int end) {
+        store(row, source.template gather<kLanes>(from.offset(row, lane.column)), first, end);
+      },
+      [&](int row, int count) {
+        Vector<Pass, kLanes> vectors[kBatch];
 #pragma unroll
-          for (int b = 0; b < kBatch; ++b) {
-            if (b < count)
-              vectors[b] =
-                  source.template load<kLanes>(from.offset(row + b * lane.row_step, lane.column));
-          }
+        for (int b = 0; b < kBatch; ++b) {
+          if (b < count)
+            vectors[b] =
+                source.template load<kLanes>(from.offset(row + b * lane.row_step, lane.column));
+        }
 #pragma unroll
-          for (int b = 0; b < kBatch; ++b) {
-            if (b < count) store(row + b * lane.row_step, vectors[b], 0, kLanes);
-          }
-        });
-  });
+        for (int b = 0; b < kBatch; ++b) {
+          if (b < count) store(row + b * lane.row_step, vectors[b], 0, kLanes);
+        }
+      });
 }
 
 template <class Pass>
@@ -210,37 +230,56 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   // conflicts too, and leaves a quarter of the partial results to merge.
   constexpr int kWordLanes = 4 / sizeof(typename Pass::X);
   const ChannelProblem& problem = pass.call.problem;
-  const Patch patch = Patch::of(problem, plan.strips, blockIdx.x), staged = patch.staged();
+  const Patch top = Patch::of(problem, plan.strips, blockIdx.x);
+  const int layers = Pass::kFused ? static_cast<int>(problem.layers()) : 1;
+  // Calls `body(lane, its layer's patch, the staged copy)`.
+  const auto for_lanes = [&](auto lanes, auto body) {
+    for_own_columns<decltype(lanes)::value>(top, layers, [&](const Lane& lane) {
+      const Patch patch =
+          Pass::kFused ? Patch::of(problem, plan.strips, top.set + lane.layer, 0, top.first_column)
+                       : top;
+      body(lane, patch,
+           patch.staged(lane.layer * static_cast<int>(plan.strips.chunk_rows) * top.columns));
+    });
+  };
+  constexpr std::integral_constant<int, kLanes> kVectors;
 
-  auto source = SharedSource<Pass>::of(plan.memory);
-  for_own_columns<kLanes>(patch, [&](const Lane& lane) {
-    const int rows = lane.column < patch.tail ? patch.rows : patch.rows - 1;
-    for (int row = lane.first_row; row < rows; row += lane.row_step) {
-      source.stage(row * patch.columns + lane.column, pass.source, patch.offset(row, lane.column));
-    }
+  SharedSource<Pass> source(pass.source, plan.memory);
+  source.stage([&](auto copy) {
+    for_lanes(kVectors, [&](const Lane& lane, const Patch& patch, const Patch& staged) {
+      const int rows = lane.column < patch.tail ? patch.rows : patch.rows - 1;
+      for (int row = lane.first_row; row < rows; row += lane.row_step) {
+        copy(static_cast<int>(staged.offset(row, lane.column)), patch.offset(row, lane.column));
+      }
+    });
   });
 
   // A folded tile spans all channels.
-  const int fold = plan.strips.fold, slots = patch.columns / fold;
-  const int down = ThreadLayout::of(patch.columns / kWordLanes, blockDim.x).down;
+  const int fold = plan.strips.fold, slots = top.columns / fold;
+  const int down = ThreadLayout::of(top.columns / kWordLanes, blockDim.x).per_layer(layers);
   Tile tile;
   tile.group_channels = static_cast<int>(problem.group_channels());
-  tile.first_statistic = patch.set * problem.groups + patch.first_column / tile.group_channels;
+  tile.first_statistic = top.set * problem.groups + top.first_column / tile.group_channels;
   tile.statistics = slots / tile.group_channels;
+  tile.layers = layers;
   tile.cell_parts = fold * down;
   tile.statistic_cells = tile.group_channels;
-  finish_staging();
 
   const Swizzled<typename Pass::Partial> partials = {
       shared_memory<typename Pass::Partial>(plan.memory.work)};
-  const auto centre_of = [&](int column) {
-    return pass.centre(tile.first_statistic + column % slots / tile.group_channels);
-  };
-  reduce_patch<kWordLanes, Pass>(
-      source, staged, centre_of, [&](int column, const Lane& lane, auto partial) {
-        const int cell = fold == 1 ? column : column % slots * fold + column / slots;
-        partials[cell * down + lane.first_row] = partial;
-      });
+  for_lanes(std::integral_constant<int, kWordLanes>(), [&](const Lane& lane, const Patch& patch,
+                                                           const Patch& staged) {
+    reduce_lane<kWordLanes>(
+        pass, source, staged, lane,
+        [&](int column) {
+          return pass.centring({patch.set, top.first_column + column % slots},
+                               tile.first_statistic + column % slots / tile.group_channels);
+        },
+        [&](int column, const auto& partial) {
+          const int cell = fold == 1 ? column : column % slots * fold + column / slots;
+          partials[(lane.layer * top.columns + cell) * down + lane.first_row] = partial;
+        });
+  });
   __syncthreads();
 
   const Swizzled<typename Pass::Map> maps = {shared_memory<typename Pass::Map>(plan.memory.work)};
@@ -248,8 +287,11 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   __syncthreads();
 
   source.skip_x = pass.applies_without_x();
-  apply_patch(pass, source, staged, patch,
-              [&](int column) { return maps[fold == 1 ? column : column % slots]; });
+  for_lanes(kVectors, [&](const Lane& lane, const Patch& patch, const Patch& staged) {
+    apply_lane(pass, source, staged, patch, lane, [&](int column) {
+      return maps[lane.layer * slots + (fold == 1 ? column : column % slots)];
+    });
+  });
 }
 
 template <class Pass>
@@ -257,24 +299,28 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     reduce(const __grid_constant__ Pass pass, const __grid_constant__ Strips strips,
            const __grid_constant__ PartialShape shape, typename Pass::Partial* partials) {
   using Partial = typename Pass::Partial;
+  using Centring = typename Pass::Centring;
   const ChannelProblem& problem = pass.call.problem;
   const Patch patch = Patch::of(problem, strips, blockIdx.x);
 
   // Loaded once for the block: each thread's own loads would be a sector apart.
-  float* centres = shared_memory<float>(blockDim.x * Pass::kLanes * sizeof(Partial));
+  const Swizzled<Centring> centrings = {
+      shared_memory<Centring>(blockDim.x * Pass::kLanes * sizeof(Partial))};
   if constexpr (Pass::kBackward) {
-    for_columns(problem, patch, [&](int column, int64_t statistic, int64_t) {
-      centres[column] = pass.centre(statistic);
+    for_columns(problem, patch, [&](int column, const Slot& slot, int64_t statistic) {
+      centrings[column] = pass.centring(slot, statistic);
     });
     __syncthreads();
   }
 
   const Swizzled<Partial> own = {shared_memory<Partial>()};
-  reduce_patch<Pass::kLanes, Pass>(
-      pass.source, patch, [&](int column) { return centres[column]; },
-      [&](int column, const Lane& lane, const Partial& partial) {
-        own[column * lane.row_step + lane.first_row] = partial;
-      });
+  for_own_columns<Pass::kLanes>(patch, 1, [&](const Lane& lane) {
+    reduce_lane<Pass::kLanes>(
+        pass, pass.source, patch, lane, [&](int column) { return centrings[column]; },
+        [&](int column, const Partial& partial) {
+          own[column * lane.row_step + lane.first_row] = partial;
+        });
+  });
   __syncthreads();
 
   const int cell_slots = static_cast<int>(shape.cell_slots);
@@ -298,12 +344,14 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   const Patch patch = Patch::of(problem, strips, gridDim.x - 1 - blockIdx.x);
 
   const Swizzled<typename Pass::Map> maps = {shared_memory<typename Pass::Map>()};
-  for_columns(problem, patch, [&](int column, int64_t statistic, int64_t channel) {
-    maps[column] = pass.map(statistic, channel);
+  for_columns(problem, patch, [&](int column, const Slot& slot, int64_t statistic) {
+    maps[column] = pass.map(slot, statistic);
   });
   __syncthreads();
 
-  apply_patch(pass, pass.source, patch, patch, [&](int column) { return maps[column]; });
+  for_own_columns<Pass::kLanes>(patch, 1, [&](const Lane& lane) {
+    apply_lane(pass, pass.source, patch, patch, lane, [&](int column) { return maps[column]; });
+  });
 }
 
 struct Kernels {

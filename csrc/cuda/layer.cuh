@@ -1,6 +1,7 @@
 // What the rows and columns families share.
 #pragma once
 
+#include "cuda/activation.cuh"
 #include "cuda/combine.cuh"
 #include "cuda/layer_plan.h"
 #include "cuda/reduce.cuh"
@@ -66,7 +67,7 @@ void run_stages(const Launcher& launch, const LayerForward& call, Runtime& runti
 struct BackwardWorkspace {
   Sums* partials;    // [part][statistic]
   Sums* means;       // [statistic]
-  Sums* parameters;  // [parameter_rows][width], filled by the first launch, or absent
+  Sums* parameters;  // [set][parameter_rows][width], filled by the first launch, or absent
 };
 
 template <class Kernel>
@@ -74,7 +75,7 @@ void run_stages(const Launcher& launch, const LayerBackward& call, Runtime& runt
                 int64_t parameter_rows, Kernel kernel) {
   const LayerProblem& problem = call.problem;
   Sums* const parameters =
-      call.needs_parameters() ? runtime.workspace<Sums>(parameter_rows * problem.width) : nullptr;
+      call.gradients ? runtime.workspace<Sums>(problem.sets * parameter_rows * problem.width) : nullptr;
   if (parts == 1 || !call.dx) {
     kernel(Stage::both, BackwardWorkspace{nullptr, nullptr, parameters});
   } else {
@@ -84,7 +85,7 @@ void run_stages(const Launcher& launch, const LayerBackward& call, Runtime& runt
     merge_means(launch, call, partials, parts, means);
     kernel(Stage::apply, BackwardWorkspace{nullptr, means, nullptr});
   }
-  if (parameters) sum_parameters(launch, call, parameters, parameter_rows);
+  if (parameters) sum_parameters(launch, call, runtime, parameters, parameter_rows);
 }
 
 void run_rows(const LayerForward& call, Runtime& runtime);

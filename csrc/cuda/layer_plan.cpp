@@ -14,7 +14,7 @@ constexpr int64_t kBytesInFlight = 64 * KiB;
 // A thread can wait for at most this many groups of copies, and no narrow row needs more.
 constexpr int64_t kMostDepth = 8;
 
-// Rows that a team takes before another block is worth its own table of parameters and, backward,
+// Rows that a block takes before another is worth its own table of parameters and, backward,
 // its partial gradients: they then stay under a tenth of the traffic.
 constexpr int64_t kRowsPerBlock = 16;
 
@@ -31,7 +31,7 @@ struct Widths {
   bool small;
 
   static Widths of(const LayerProblem& problem, Direction direction) {
-    return {kVectorBytes / size_of(problem.output), size_of(problem.input),
+    return {kVectorBytes / std::max(size_of(problem.input), size_of(problem.output)), size_of(problem.input),
             direction == Direction::backward ? size_of(problem.output) : 0,
             problem.elements() * size_of(problem.input) < kSmallTensorBytes};
   }
@@ -39,34 +39,38 @@ struct Widths {
   int64_t vector_bytes() const { return lanes * (x_bytes + dy_bytes); }
 };
 
-std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widths, bool has_bias,
+std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widths, const RowsWork& work,
                                  const Device& device, int64_t team, int64_t vectors) {
-  const int64_t lanes = widths.lanes, rows = problem.outer;
+  const int64_t lanes = widths.lanes, rows = problem.set_rows();
   const int64_t fold = lanes / std::gcd(problem.width, lanes);
   const int64_t parts = ceil_div(window(problem.width, problem.width, lanes), team * vectors);
   const auto most_lanes = [&](int64_t threads) {
     return ceil_div(ceil_div(rows, fold), threads / team) * fold;
   };
   const auto fills = [&](int64_t threads) {
-    return rows / (threads / team) * parts >= device.multiprocessors;
+    return problem.sets * std::max<int64_t>(rows / (threads / team), 1) * parts >= device.multiprocessors;
   };
   int64_t threads = kBlockThreads;
-  while (threads > std::max<int64_t>(team, kWarp) && !fills(threads)) threads /= 2;
+  while (threads > std::max<int64_t>(team, kWarp) &&
+         (!fills(threads) || (problem.sets > 1 && threads / team * fold >= 2 * rows))) {
+    threads /= 2;
+  }
   if (!widths.small && !fills(threads) && team * vectors > kWarp) return std::nullopt;
 
-  const Direction direction = widths.dy_bytes ? Direction::backward : Direction::forward;
-  const int64_t by_registers = resident_blocks(direction, lanes, vectors) * kBlockThreads / threads;
+  const int64_t by_registers = resident_blocks(work.direction, lanes, vectors) * kBlockThreads / threads;
   const int64_t in_flight = std::min<int64_t>(kBytesInFlight, device.shared_per_multiprocessor / 2);
   const int64_t stage_vectors = threads * vectors;
   const int64_t depth = std::clamp<int64_t>(
-      in_flight / by_registers / (stage_vectors * widths.vector_bytes()), 1, kMostDepth);
+      in_flight / by_registers / (stage_vectors * (widths.vector_bytes() + lanes * work.added_bytes)), 1,
+      widths.dy_bytes && work.added_bytes ? kMostDepth / 2 : kMostDepth);
   RowsPlan plan = {};
   SharedLayout memory;
   memory.reserve(depth * stage_vectors * lanes * widths.x_bytes);
   plan.dy = memory.reserve(depth * stage_vectors * lanes * widths.dy_bytes);
+  plan.added = memory.reserve(depth * stage_vectors * lanes * work.added_bytes);
   if (widths.dy_bytes) memory.at_least(threads * kExchangedFloats * sizeof(float));
   plan.weight = memory.reserve(team * vectors * lanes * sizeof(float));
-  plan.bias = memory.reserve(has_bias ? team * vectors * lanes * sizeof(float) : 0);
+  plan.bias = memory.reserve(work.has_bias ? team * vectors * lanes * sizeof(float) : 0);
   plan.scratch = memory.reserve(2 * kBlockThreads / kWarp * sizeof(Sums));
   if (memory.bytes > std::max<int64_t>(device.shared_per_block, kSharedWithoutOptIn))
     return std::nullopt;
@@ -75,14 +79,20 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
   const int64_t by_memory =
       device.shared_per_multiprocessor / (memory.bytes + kReservedSharedBytes);
   const int64_t resident = std::clamp<int64_t>(by_memory, 1, by_registers) * device.multiprocessors;
-  const int64_t worthwhile =
-      std::max<int64_t>(rows / kRowsPerBlock, ceil_div(int64_t{device.multiprocessors}, parts));
-  const int64_t wanted = std::max(resident / parts / fold * fold,
-                                  round_up(ceil_div(int64_t{device.multiprocessors}, parts), fold));
-  const int64_t block_lanes =
-      rows < fold ? rows : std::min({wanted, round_up(worthwhile, fold), most_lanes(threads)});
+  const int64_t stacks = parts * problem.sets;  // of blocks that share columns and coefficients
+  const int64_t filling = ceil_div(int64_t{device.multiprocessors}, stacks);
+  const int64_t most = std::min(round_up(std::max(rows / kRowsPerBlock, filling), fold), most_lanes(threads));
+  int64_t wanted = std::max(resident / stacks / fold * fold, round_up(filling, fold));
+  // With many sets it may take more waves, and then the last should be nearly full too.
+  while (wanted < most && problem.sets > 1 &&
+         wanted * stacks * 8 < round_up(wanted * stacks, resident) * 7) {
+    wanted += fold;
+  }
+  const int64_t block_lanes = rows < fold ? rows : std::min(wanted, most);
 
-  plan.grid = {block_lanes * parts, static_cast<int>(threads), static_cast<int>(memory.bytes)};
+  plan.grid = {block_lanes * stacks, static_cast<int>(threads), static_cast<int>(memory.bytes)};
+  plan.set_rows = rows;
+  plan.has_bias = work.has_bias;
   plan.team = static_cast<int>(team);
   plan.vectors = static_cast<int>(vectors);
   plan.fold = static_cast<int>(fold);
@@ -111,7 +121,7 @@ ColumnsPlan lay_out_columns(const LayerProblem& problem, const Widths& widths, i
   SharedLayout memory;
   memory.reserve(channels * across * lanes * widths.x_bytes);
   plan.dy = memory.reserve(channels * across * lanes * widths.dy_bytes);
-  plan.parameters = memory.reserve(channels * sizeof(Sums));
+  plan.parameters = memory.reserve(channels * sizeof(Line));
   plan.scratch = memory.reserve(threads * lanes * sizeof(Sums));
   plan.results = memory.reserve(2 * round_up(across * lanes, 8) * sizeof(Statistic));
   plan.across = static_cast<int>(across);
@@ -126,20 +136,20 @@ ColumnsPlan lay_out_columns(const LayerProblem& problem, const Widths& widths, i
 
 }  // namespace
 
-RowsPlan plan_rows(const LayerProblem& problem, Direction direction, bool has_bias,
-                   const Device& device) {
-  const Widths widths = Widths::of(problem, direction);
+RowsPlan plan_rows(const LayerProblem& problem, const RowsWork& work, const Device& device) {
+  const Widths widths = Widths::of(problem, work.direction);
   const int64_t row_vectors = window(problem.width, problem.width, widths.lanes);
   // The narrowest team that holds the row shuffles least. Four lanes still read 64 bytes together,
   // but if rows do not start on a sector, each access would split one at both ends.
-  const int64_t least = problem.width * widths.x_bytes % kSectorBytes == 0 ? 4 : kWarp;
+  const int64_t narrow_bytes = std::min(size_of(problem.input), size_of(problem.output));
+  const int64_t least = problem.width * narrow_bytes % kSectorBytes == 0 ? 4 : kWarp;
   const int64_t narrowest = std::max(next_power_of_two(ceil_div(row_vectors, kFewVectors)),
                                      std::min<int64_t>(next_power_of_two(row_vectors), least));
   int64_t team = std::min<int64_t>(narrowest, kBlockThreads), vectors = ceil_div(row_vectors, team);
   if (vectors > kManyVectors) vectors = kFewVectors;
   // If that does not fit or leaves multiprocessors idle, cut the rows into ever smaller parts.
   while (true) {
-    if (const auto plan = try_rows(problem, widths, has_bias, device, team, vectors)) return *plan;
+    if (const auto plan = try_rows(problem, widths, work, device, team, vectors)) return *plan;
     if (vectors > 1) {
       vectors = ceil_div(vectors, 2);
     } else {

@@ -25,15 +25,18 @@ constexpr int kExchangedFloats = 16;
 
 struct RowsPlan {
   Grid grid;
+  int64_t set_rows;
   int team;     // threads per row, a power of two
   int vectors;  // per thread and row
   int fold;     // rows this far apart start at the same place in a vector
   int depth;    // rows in flight per team
   int parts;    // blocks along a row
-  int lanes;    // blocks down the rows, a multiple of `fold` unless there are fewer rows
+  int lanes;    // blocks down the rows of a set, a multiple of `fold` unless there are fewer rows
+  bool has_bias;
 
   // Byte offsets into shared memory. The ring of x is at 0.
   int dy;
+  int added;  // the residual or the total's gradient
   int weight;
   int bias;
   int scratch;
@@ -54,8 +57,14 @@ struct ColumnsPlan {
   int results;
 };
 
-RowsPlan plan_rows(const LayerProblem& problem, Direction direction, bool has_bias,
-                   const Device& device);
+// What a rows plan has to know of a call, besides its problem.
+struct RowsWork {
+  Direction direction;
+  bool has_bias;
+  int added_bytes;  // per element of the residual or of the total's gradient
+};
+
+RowsPlan plan_rows(const LayerProblem& problem, const RowsWork& work, const Device& device);
 ColumnsPlan plan_columns(const LayerProblem& problem, Direction direction, const Device& device);
 
 }  // namespace fastnorm::cuda

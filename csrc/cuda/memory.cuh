@@ -22,9 +22,9 @@ FASTNORM_DEVICE T* shared_memory(int byte_offset = 0) {
   return reinterpret_cast<T*>(reinterpret_cast<char*>(fastnorm_shared) + byte_offset);
 }
 
-// Elements per vector, for kernels whose widest tensor is of T.
-template <class T>
-constexpr int kLanesOf = kVectorBytes / sizeof(T);
+// Elements per vector: those of the wider tensor that fill one.
+template <class X, class Y>
+constexpr int kLanesOf = kVectorBytes / greater(sizeof(X), sizeof(Y));
 
 // An array in shared memory for threads that each own a few neighbouring entries. Permuting within
 // groups of eight spreads their power-of-two strides over the banks. Its size is a multiple of 8.
@@ -147,6 +147,12 @@ FASTNORM_DEVICE void store_record(T* to, const T& value) {
 template <int N, class T>
 FASTNORM_DEVICE void stage_vector(T* shared, const T* global) {
   __pipeline_memcpy_async(shared, global, sizeof(T) * N);
+}
+
+// Waits for all but the thread's `newest` committed groups of copies, of which there are at most 8.
+FASTNORM_DEVICE void wait_for_own_copies(int newest) {
+  __pipeline_wait_prior(newest);
+  asm volatile("" ::: "memory");  // keeps the reads behind the wait, even if no barrier follows
 }
 
 // Waits until what any thread of the block has staged can be read.

@@ -2,152 +2,79 @@
 //
 // A family knows which thread owns which elements. A pass knows what is read there, what is
 // accumulated, how a tile's partial results are combined and which map is applied. So each family
-// has one text for both directions, and no family knows which norm it serves.
+// has one text for both directions, and no family knows which norm it serves, or what is fused.
+//
+// What is per slot goes into the maps. What is per element, post_add and the activation, is in a
+// second compiled form of each pass, which decides at run time. Applying takes two calls, so that
+// the maps may change within a vector: `term` for each element, then `finish` for all of them.
 #pragma once
 
-#include "core/channel_norm.h"
+#include "cuda/activation.cuh"
+#include "cuda/mask.cuh"
 #include "cuda/reduce.cuh"
+#include "cuda/sources.cuh"
 
 namespace fastnorm::cuda {
 
 struct Element {
   float x;
-  float dy;
+  float dy;  // behind the activation
 };
 
-// N neighbouring elements of the tensors that a pass reads.
-template <class Pass, int N>
-struct Vector {
-  Pack<typename Pass::X, N> x;
-  Pack<typename Pass::Y, N> dy;
-
-  FASTNORM_DEVICE Element operator[](int i) const { return {x[i], dy[i]}; }
-};
-
-// The two places that kernels read from. What is not needed is not read, and is zero.
-//
-// Offsets are multiples of the vector length, even where part of the vector is a neighbour's.
-// `load` takes one instruction per tensor, and needs `is_whole`. That fails only for the tensors'
-// incomplete last vector, or throughout if one of them is misaligned; `gather` serves those.
-template <class Pass>
-struct GlobalSource {
-  using X = typename Pass::X;
-  using Y = typename Pass::Y;
-  static constexpr int kLanes = Pass::kLanes;
-  // Loads that a thread issues before it uses the first: 64 bytes and more in flight.
-  static constexpr int kBatch = !Pass::kBackward && sizeof(X) * kLanes < kVectorBytes ? 8 : 4;
-
-  const X* x;
-  const Y* dy;
-  int64_t size;
-  int64_t whole_end;
-  bool skip_x;
-
-  static GlobalSource of(const void* x, const void* dy, int64_t size) {
-    const bool aligned = reinterpret_cast<uintptr_t>(x) % (sizeof(X) * kLanes) == 0 &&
-                         reinterpret_cast<uintptr_t>(dy) % (sizeof(Y) * kLanes) == 0;
-    return {static_cast<const X*>(x), static_cast<const Y*>(dy), size,
-            aligned ? size / kLanes * kLanes : 0, false};
-  }
-
-  FASTNORM_DEVICE bool is_whole(int64_t offset) const { return offset < whole_end; }
-
-  template <int N>
-  FASTNORM_DEVICE Vector<Pass, N> load(int64_t offset) const {
-    Vector<Pass, N> vector = {};
-    if (!(Pass::kBackward && skip_x)) vector.x = Pack<X, N>::load(x + offset);
-    if constexpr (Pass::kBackward) vector.dy = Pack<Y, N>::load(dy + offset);
-    return vector;
-  }
-
-  template <int N>
-  FASTNORM_DEVICE Vector<Pass, N> gather(int64_t offset) const {
-    if (is_whole(offset)) return load<N>(offset);
-    const int count = static_cast<int>(lesser<int64_t>(size - offset, N));
-    Vector<Pass, N> vector = {};
-    if (!(Pass::kBackward && skip_x)) vector.x = Pack<X, N>::gather(x + offset, 0, count);
-    if constexpr (Pass::kBackward) vector.dy = Pack<Y, N>::gather(dy + offset, 0, count);
-    return vector;
-  }
-};
-
-template <class Pass>
-struct SharedSource {
-  using X = typename Pass::X;
-  using Y = typename Pass::Y;
-  static constexpr int kBatch = 4;
-
-  X* x;
-  Y* dy;
-  bool skip_x;
-
-  FASTNORM_DEVICE static SharedSource of(const TileMemory& memory) {
-    return {shared_memory<X>(), shared_memory<Y>(memory.dy), false};
-  }
-
-  // Copies the vector `at` of global memory. See finish_staging.
-  FASTNORM_DEVICE void stage(int offset, const GlobalSource<Pass>& from, int64_t at) const {
-    constexpr int kLanes = Pass::kLanes;
-    if (from.is_whole(at)) {
-      stage_vector<kLanes>(x + offset, from.x + at);
-      if constexpr (Pass::kBackward) stage_vector<kLanes>(dy + offset, from.dy + at);
-    } else {
-      const Vector<Pass, kLanes> vector = from.template gather<kLanes>(at);
-      vector.x.store(x + offset);
-      if constexpr (Pass::kBackward) vector.dy.store(dy + offset);
-    }
-  }
-
-  FASTNORM_DEVICE bool is_whole(int64_t) const { return true; }
-
-  template <int N>
-  FASTNORM_DEVICE Vector<Pass, N> load(int64_t offset) const {
-    Vector<Pass, N> vector = {};
-    const int at = static_cast<int>(offset);
-    if (!(Pass::kBackward && skip_x)) vector.x = Pack<X, N>::load(x + at);
-    if constexpr (Pass::kBackward) vector.dy = Pack<Y, N>::load(dy + at);
-    return vector;
-  }
-
-  template <int N>
-  FASTNORM_DEVICE Vector<Pass, N> gather(int64_t offset) const {
-    return load<N>(offset);
-  }
-};
-
-// The whole statistics that a block of a read-once kernel owns.
+// The whole statistics that a block of a read-once kernel owns. Its slots are numbered layer by
+// layer.
 struct Tile {
   int64_t first_statistic;
   int statistics;
   int group_channels;
-  int cell_parts;  // partial results per cell, neighbours in the array
-  int statistic_cells;
+  int layers;
+  int cell_parts;       // partial results per cell, neighbours in the array
+  int statistic_cells;  // in one layer
 
-  FASTNORM_DEVICE int slots() const { return statistics * group_channels; }
+  FASTNORM_DEVICE int width() const { return statistics * group_channels; }
+  FASTNORM_DEVICE int slots() const { return layers * width(); }
+  FASTNORM_DEVICE int members() const { return layers * group_channels; }
   FASTNORM_DEVICE int64_t first_slot() const { return first_statistic * group_channels; }
+  FASTNORM_DEVICE int statistic(int slot) const { return slot % width() / group_channels; }
+
+  FASTNORM_DEVICE int member(int statistic, int i) const {
+    return statistic * group_channels + i % group_channels + i / group_channels * width();
+  }
+
+  // A tile has several layers or lies in several sets, never both.
+  FASTNORM_DEVICE Slot locate(const Slot& first, int64_t channels, int slot) const {
+    const int layer = slot / width(), along = slot - layer * width();
+    const int64_t beyond = first.channel + along - channels;
+    if (beyond < 0) return {first.set + layer, first.channel + along};
+    const uint32_t rest = beyond, size = lesser<int64_t>(channels, INT32_MAX);
+    return {first.set + 1 + rest / size, rest % size};
+  }
 };
 
-template <class InputType, class OutputType>
+template <class InputType, class OutputType, bool kIsFused>
 struct Forward {
   using X = InputType;
   using Y = OutputType;
-  using Result = Y;
   using Partial = Moments<float>;
   using Map = OutputMap<float>;
+  using Term = float;
+  struct Centring {};
   static constexpr bool kBackward = false;
-  static constexpr int kLanes = kLanesOf<Y>;
+  static constexpr bool kFused = kIsFused;
+  static constexpr bool kReducesActivated = false;
+  static constexpr int kLanes = kLanesOf<X, Y>;
 
   ChannelForward call;
   GlobalSource<Forward> source;
 
   static Forward of(const ChannelForward& call) {
-    return {call, GlobalSource<Forward>::of(call.x, nullptr, call.problem.elements())};
+    return {call, GlobalSource<Forward>::of(call, nullptr, nullptr)};
   }
 
   struct Accumulator {
     Partial moments = {};
 
-    FASTNORM_DEVICE void start(float) {}
+    FASTNORM_DEVICE void start(Centring) {}
 
     // Adds run[first .. end), which is not empty. A thread's first run is taken about its own
     // first element and every later one about the mean so far.
@@ -171,20 +98,44 @@ struct Forward {
     FASTNORM_DEVICE Partial partial() const { return moments; }
   };
 
-  FASTNORM_DEVICE Result* result() const { return static_cast<Result*>(call.y); }
-  FASTNORM_DEVICE static float apply(const Map& map, const Element& at) { return map(at.x); }
-  FASTNORM_DEVICE float centre(int64_t) const { return 0; }
+  FASTNORM_DEVICE Centring centring(const Slot&, int64_t) const { return {}; }
+
+  template <int kCount, int N, class CentringOf>
+  FASTNORM_DEVICE void elements(const Vector<Forward, N> (&vectors)[kCount], const int (&)[kCount],
+                                CentringOf, Element (&out)[kCount][N]) const {
+#pragma unroll
+    for (int i = 0; i < kCount * N; ++i) out[i / N][i % N] = {vectors[i / N].x[i % N], 0};
+  }
+
   FASTNORM_DEVICE bool applies_without_x() const { return false; }
 
-  FASTNORM_DEVICE Map map(const Statistic& statistic, int64_t channel) const {
-    return output_map(statistic, call.weight.get(channel, 1.0f), call.bias.get(channel));
+  FASTNORM_DEVICE Term term(const Map& map, const Vector<Forward, kLanes>& vector, int i) const {
+    return map(vector.x[i]);
+  }
+
+  // Stores the elements from `first` up to `end` of the vector at `offset`.
+  FASTNORM_DEVICE void finish(const Vector<Forward, kLanes>& vector, int, Term (&z)[kLanes],
+                              int64_t offset, int first, int end) const {
+    if constexpr (kFused) {
+      if (source.adds()) {
+#pragma unroll
+        for (int i = 0; i < kLanes; ++i) z[i] += vector.added[i];
+      }
+      if (call.mask) store_signs(call.mask, source.size, offset, z, first, end);
+      activate<Y>(call.activation, z);
+    }
+    Pack<Y, kLanes>::of(z).store(static_cast<Y*>(call.y) + offset, first, end);
+  }
+
+  FASTNORM_DEVICE Map map(const Slot& slot, const Statistic& statistic) const {
+    const Line line = call.line(slot);
+    return output_map(call.seen_from(slot, statistic), line.weight, line.bias);
   }
 
   // For an apply kernel, once the statistics are in global memory.
-  FASTNORM_DEVICE Map map(int64_t statistic, int64_t channel) const {
-    return map(call.frozen ? call.running.statistic(statistic, call.eps)
-                           : load_record(call.statistics + statistic),
-               channel);
+  FASTNORM_DEVICE Map map(const Slot& slot, int64_t statistic) const {
+    return map(slot, call.frozen ? call.running.statistic(statistic, call.eps)
+                                 : load_record(call.statistics + statistic));
   }
 
   // An apply kernel is the only launch of a frozen call, so it saves the statistics for backward.
@@ -203,40 +154,74 @@ struct Forward {
   FASTNORM_DEVICE void combine(const Tile& tile, const TileMemory& memory, Partials partials,
                                Maps maps) const {
     Statistic* statistics = shared_memory<Statistic>(memory.results);
-    const int terms = tile.statistic_cells * tile.cell_parts;
+    Partial* totals = shared_memory<Partial>(memory.totals);
+    const Slot first = call.problem.slot(tile.first_slot());
+    const auto locate = [&](int slot) { return tile.locate(first, call.problem.channels, slot); };
+    const bool by_slot = call.reduces_by_slot();
+    if (by_slot) {
+      merge_each<Partial>(
+          tile.slots(), tile.cell_parts,
+          [&](int slot, int i) { return partials[slot * tile.cell_parts + i]; },
+          [&](int slot, const Partial& own) { totals[slot] = call.finish_slot(locate(slot), own); });
+      __syncthreads();
+    }
+    const int terms = by_slot ? tile.members() : tile.statistic_cells * tile.cell_parts;
     merge_each<Partial>(
-        tile.statistics, terms, [&](int s, int i) { return partials[s * terms + i]; },
+        tile.statistics, terms,
+        [&](int s, int i) { return by_slot ? totals[tile.member(s, i)] : partials[s * terms + i]; },
         [&](int s, const Partial& moments) {
           statistics[s] = call.finish(tile.first_statistic + s, moments);
         });
     __syncthreads();
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < tile.slots(); slot += blockDim.x) {
-      maps[slot] = map(statistics[slot / tile.group_channels],
-                       (tile.first_slot() + slot) % call.problem.channels);
+      maps[slot] = map(locate(slot), statistics[tile.statistic(slot)]);
     }
   }
 };
 
-template <class InputType, class OutputType>
+// With what it takes to recompute the activation's input.
+struct ActivatedGradientMap : GradientMap<float> {
+  float output_offset;
+  float padding[3] = {};
+};
+
+// Where a read-once kernel leaves what the parameters' gradients need. Each may be absent.
+struct TileResults {
+  Sums* sums;      // [rows][channels]; absent if there is a single row, which is then the gradients
+  int row_sets;    // the sets that one of those rows covers
+  Sums* weighted;  // per statistic
+};
+
+template <class InputType, class OutputType, bool kIsFused>
 struct Backward {
   using X = InputType;
   using Y = OutputType;
-  using Result = X;
   using Partial = Sums;
-  using Map = GradientMap<float>;
   static constexpr bool kBackward = true;
-  static constexpr int kLanes = kLanesOf<Y>;
+  static constexpr bool kFused = kIsFused;
+  static constexpr bool kReducesActivated = kFused;
+  static constexpr int kLanes = kLanesOf<X, Y>;
+
+  struct Centre {
+    float centre;
+  };
+  struct ActivatedTerm {
+    float z;
+    float scale;
+    float fed_back;
+  };
+  using Centring = std::conditional_t<kFused, OutputMap<float>, Centre>;  // what reducing needs
+  using Map = std::conditional_t<kFused, ActivatedGradientMap, GradientMap<float>>;
+  using Term = std::conditional_t<kFused, ActivatedTerm, float>;
 
   ChannelBackward call;
   GlobalSource<Backward> source;
-  const Feedback* feedback;  // for an apply kernel: per statistic, absent if frozen
-  Sums* tile_sums;           // from a read-once kernel: [rows][channels], absent for a single row
-  int tile_sets;             // sets that one of those rows covers
+  const Sums* weighted;  // for an apply kernel: per statistic, absent without feedback
+  TileResults results;
 
   static Backward of(const ChannelBackward& call) {
-    const auto source = GlobalSource<Backward>::of(call.x, call.dy, call.problem.elements());
-    return {call, source, nullptr, nullptr, 1};
+    return {call, GlobalSource<Backward>::of(call, call.dy, call.mask), nullptr, {}};
   }
 
   struct Accumulator {
@@ -244,7 +229,7 @@ struct Backward {
     float dy = 0;
     float dy_deviation = 0;
 
-    FASTNORM_DEVICE void start(float mean) { centre = mean; }
+    FASTNORM_DEVICE void start(const Centring& own) { centre = own.centre; }
 
     template <int N>
     FASTNORM_DEVICE void add(const Element (&run)[N], int first, int end) {
@@ -263,15 +248,81 @@ struct Backward {
     FASTNORM_DEVICE Partial partial() const { return {dy, dy_deviation}; }
   };
 
-  FASTNORM_DEVICE Result* result() const { return static_cast<Result*>(call.dx); }
-  FASTNORM_DEVICE static float apply(const Map& map, const Element& at) { return map(at.x, at.dy); }
-  // What an accumulator of this statistic starts with.
-  FASTNORM_DEVICE float centre(int64_t statistic) const { return call.statistics[statistic].mean; }
-  FASTNORM_DEVICE bool applies_without_x() const { return call.frozen; }
+  FASTNORM_DEVICE Centring centring(const Slot& slot, int64_t statistic) const {
+    if constexpr (kFused) {
+      const Line line = call.line(slot);
+      return output_map(call.seen_from(slot, load_record(call.statistics + statistic)), line.weight,
+                        line.bias);
+    } else {
+      return {call.seen_from(slot, call.statistics[statistic]).mean};
+    }
+  }
 
-  FASTNORM_DEVICE Map map(int64_t statistic, int64_t channel) const {
-    return gradient_map(load_record(call.statistics + statistic), call.weight.get(channel, 1.0f),
-                        feedback ? load_record(feedback + statistic) : Feedback{});
+  // `centring_of(i)` is for element i of each vector. The sums also give the parameters' gradients,
+  // which may be float32 whatever x is.
+  template <int kCount, int N, class CentringOf>
+  FASTNORM_DEVICE void elements(const Vector<Backward, N> (&vectors)[kCount],
+                                const int (&mask_shifts)[kCount], CentringOf centring_of,
+                                Element (&out)[kCount][N]) const {
+    float z[kCount * N], g[kCount * N];
+#pragma unroll
+    for (int i = 0; i < kCount * N; ++i) {
+      g[i] = vectors[i / N].dy[i % N];
+      if constexpr (kFused) z[i] = centring_of(i % N)(vectors[i / N].x[i % N]);
+    }
+    if constexpr (kFused) gate<float>(vectors, mask_shifts, z, g);
+#pragma unroll
+    for (int i = 0; i < kCount * N; ++i) out[i / N][i % N] = {vectors[i / N].x[i % N], g[i]};
+  }
+
+  FASTNORM_DEVICE bool applies_without_x() const { return !call.applying_needs_x(); }
+
+  FASTNORM_DEVICE Term term(const Map& map, const Vector<Backward, kLanes>& vector, int i) const {
+    const float x = vector.x[i];
+    if constexpr (kFused) {
+      return {OutputMap<float>{map.centre, map.scale, map.output_offset}(x), map.scale,
+              call.frozen ? 0.0f : map.fed_back(x)};
+    } else {
+      return map(x, vector.dy[i]);
+    }
+  }
+
+  FASTNORM_DEVICE void finish(const Vector<Backward, kLanes>& vector, int mask_shift,
+                              Term (&terms)[kLanes], int64_t offset, int first, int end) const {
+    X* const dx = static_cast<X*>(call.dx);
+    if constexpr (kFused) {
+      float z[kLanes], g[kLanes];
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        z[i] = terms[i].z;
+        g[i] = vector.dy[i];
+      }
+      gate<Y, 1>({vector}, {mask_shift}, z, g);
+      if (call.dpost_add) {
+        Pack<Y, kLanes>::of(g).store(static_cast<Y*>(call.dpost_add) + offset, first, end);
+      }
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) g[i] = g[i] * terms[i].scale + terms[i].fed_back;
+      if (dx) Pack<X, kLanes>::of(g).store(dx + offset, first, end);
+    } else {
+      Pack<X, kLanes>::of(terms).store(dx + offset, first, end);
+    }
+  }
+
+  FASTNORM_DEVICE Map map(const Slot& slot, const Statistic& statistic, const Sums& sums) const {
+    const Statistic seen = call.seen_from(slot, statistic);
+    const Line line = call.line(slot);
+    const auto map = gradient_map(seen, line.weight, call.feedback(sums, statistic));
+    if constexpr (kFused) {
+      return {map, output_map(seen, line.weight, line.bias).offset};
+    } else {
+      return map;
+    }
+  }
+
+  FASTNORM_DEVICE Map map(const Slot& slot, int64_t statistic) const {
+    return map(slot, load_record(call.statistics + statistic),
+               weighted ? load_record(weighted + statistic) : Sums{});
   }
 
   FASTNORM_DEVICE void begin_apply() const {}
@@ -280,47 +331,68 @@ struct Backward {
   FASTNORM_DEVICE void combine(const Tile& tile, const TileMemory& memory, Partials partials,
                                Maps maps) const {
     Sums* totals = shared_memory<Sums>(memory.totals);
-    Feedback* feedbacks = shared_memory<Feedback>(memory.results);
+    Sums* own_weighted = shared_memory<Sums>(memory.results);
     const Statistic* statistics = call.statistics + tile.first_statistic;
-    const int group = tile.group_channels;
-    const auto weight = [&](int slot) {
-      return call.weight.get((tile.first_slot() + slot) % call.problem.channels, 1.0f);
-    };
+    const Slot first = call.problem.slot(tile.first_slot());
+    const auto locate = [&](int slot) { return tile.locate(first, call.problem.channels, slot); };
 
     merge_each<Sums>(
         tile.slots(), tile.cell_parts,
         [&](int slot, int i) { return partials[slot * tile.cell_parts + i]; },
         [&](int slot, const Sums& raw) {
-          totals[slot] = Sums::of(raw.bias, raw.weight, statistics[slot / group]);
+          totals[slot] = Sums::of(raw.bias, raw.weight,
+                                  call.seen_from(locate(slot), statistics[tile.statistic(slot)]));
         });
     __syncthreads();
-    if (call.needs_parameters()) publish(tile, totals);
+    if (call.gradients) publish(tile, totals);
     merge_each<Sums>(
-        tile.statistics, group,
-        [&](int s, int i) { return totals[s * group + i].times(weight(s * group + i)); },
-        [&](int s, const Sums& weighted) {
-          feedbacks[s] =
-              call.frozen ? Feedback{} : Feedback::of(weighted, statistics[s], call.count());
+        tile.statistics, tile.members(),
+        [&](int s, int i) {
+          const int slot = tile.member(s, i);
+          return totals[slot].times(call.line(locate(slot)).weight);
+        },
+        [&](int s, const Sums& sums) {
+          own_weighted[s] = sums;
+          if (results.weighted) store_record(results.weighted + tile.first_statistic + s, sums);
         });
     __syncthreads();
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < tile.slots(); slot += blockDim.x) {
-      maps[slot] = gradient_map(statistics[slot / group], weight(slot), feedbacks[slot / group]);
+      const int s = tile.statistic(slot);
+      maps[slot] = map(locate(slot), statistics[s], own_weighted[s]);
     }
   }
 
  private:
-  // Hands the tile's sums on to the parameters' gradients, added over the sets that it holds.
+  // From the affine result `z` and dy to the gradient behind the activation.
+  template <class Result, int kCount, int N>
+  FASTNORM_DEVICE void gate(const Vector<Backward, N> (&vectors)[kCount],
+                            const int (&mask_shifts)[kCount], float (&z)[kCount * N],
+                            float (&g)[kCount * N]) const {
+    if (source.masked()) {
+#pragma unroll
+      for (int i = 0; i < kCount * N; ++i) {
+        z[i] = vectors[i / N].added.words[0] >> mask_shifts[i / N] & 1u << i % N ? 1.0f : -1.0f;
+      }
+    } else if (source.adds()) {
+#pragma unroll
+      for (int i = 0; i < kCount * N; ++i) z[i] += vectors[i / N].added[i % N];
+    }
+    pass_back<Result>(call.activation, z, g);
+  }
+
+  // Hands the tile's sums on to the parameters' gradients, added over each row's sets.
   FASTNORM_DEVICE void publish(const Tile& tile, const Sums* totals) const {
-    const int width = static_cast<int>(lesser<int64_t>(tile.slots(), call.problem.channels));
-    const int64_t first = tile.first_slot() / tile_sets;
+    const int64_t channels = call.problem.channels, first = tile.first_slot() / results.row_sets;
+    const int width = results.row_sets > 1 ? static_cast<int>(channels) : tile.width();
     merge_each<Sums>(
-        width, tile.slots() / width, [&](int c, int set) { return totals[set * width + c]; },
-        [&](int c, const Sums& sums) {
-          if (tile_sums) {
-            store_record(tile_sums + first + c, sums);
+        width * tile.layers, tile.width() / width,
+        [&](int i, int set) { return totals[set * width + i]; },
+        [&](int i, const Sums& sums) {
+          if (results.sums) {
+            store_record(results.sums + first + i / width * channels + i % width, sums);
           } else {
-            call.finish(first + c, sums);
+            call.gradients.set(first + i, sums);
           }
         });
   }

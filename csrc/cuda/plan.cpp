@@ -21,33 +21,34 @@ constexpr int64_t kMostReduceVectors = 256;
 constexpr int64_t kPlanarApplyVectors = 8;
 constexpr int64_t kInterleavedApplyVectors = 16;
 
-// Bounds the maps that a planar apply block keeps in shared memory to 16 KiB.
+// Bounds the maps that a planar apply block keeps in shared memory to 32 KiB.
 constexpr int64_t kMostPlanesPerChunk = 1024;
 
 class Planner {
  public:
-  Planner(const ChannelProblem& problem, Direction direction, const Device& device)
+  Planner(const ChannelProblem& problem, const ChannelWork& work, const Device& device)
       : problem_(problem),
+        work_(work),
         device_(device),
-        backward_(direction == Direction::backward),
+        backward_(work.direction == Direction::backward),
         lanes_(kVectorBytes / size_of(problem.output)),
         x_bytes_(size_of(problem.input)),
         dy_bytes_(backward_ ? size_of(problem.output) : 0),
         partial_bytes_(backward_ ? sizeof(Sums) : sizeof(Moments<float>)),
+        map_bytes_((backward_ && work.fused ? 2 : 1) * sizeof(GradientMap<float>)),
         small_(problem.elements() * x_bytes_ < kSmallTensorBytes) {}
 
-  ChannelPlan make(bool both_steps) {
+  ChannelPlan make() {
     if (problem_.layout == Layout::planar) {
-      if (!(both_steps && planar_read_once())) planar_split();
+      if (!(work_.both_steps && planar_read_once())) planar_split();
     } else {
-      if (!(both_steps && interleaved_read_once())) interleaved_split();
+      if (!(work_.both_steps && interleaved_read_once())) interleaved_split();
     }
     return plan_;
   }
 
  private:
-  static constexpr int64_t kMapBytes = sizeof(GradientMap<float>);
-  static_assert(sizeof(OutputMap<float>) == kMapBytes);
+  static_assert(sizeof(OutputMap<float>) == sizeof(GradientMap<float>));
 
   static int threads_for(int64_t vectors) {
     return std::clamp<int64_t>(next_power_of_two(ceil_div(vectors, 4)), kWarp, kBlockThreads);
@@ -57,17 +58,28 @@ class Planner {
   // are enough of them.
   bool adopt_tiles(int64_t tiles, int threads, int64_t elements, int64_t statistics,
                    int64_t partials, TileMemory& memory) {
-    const int64_t slots = statistics * problem_.group_channels();
+    const int64_t slots = statistics * problem_.members();
+    const auto work_bytes = [&](int64_t map_bytes) {
+      return std::max(round_up(partials, 8) * partial_bytes_, round_up(slots, 8) * map_bytes);
+    };
+    const int64_t added_bytes = work_.adds     ? elements * size_of(problem_.output)
+                                : work_.masked ? ceil_div(elements, lanes_) * sizeof(uint32_t)
+                                               : 0;
     SharedLayout layout;
     layout.reserve(elements * x_bytes_);
     memory.dy = layout.reserve(elements * dy_bytes_);
-    memory.work = layout.reserve(
-        std::max(round_up(partials, 8) * partial_bytes_, round_up(slots, 8) * kMapBytes));
-    memory.totals = layout.reserve(backward_ ? slots * sizeof(Sums) : 0);
-    memory.results =
-        layout.reserve(statistics * (backward_ ? sizeof(Feedback) : sizeof(Statistic)));
-    if (layout.bytes > on_chip_bytes(device_) || (!small_ && tiles < device_.multiprocessors))
+    memory.added = layout.reserve(added_bytes);
+    memory.work = layout.reserve(work_bytes(map_bytes_));
+    memory.totals = layout.reserve(work_.by_slot ? slots * partial_bytes_ : 0);
+    memory.results = layout.reserve(statistics * (backward_ ? sizeof(Sums) : sizeof(Statistic)));
+    // What a fusion adds may cost a resident block, which is less than it costs to read twice.
+    const int64_t unfused_bytes = layout.bytes - added_bytes - work_bytes(map_bytes_) +
+                                  work_bytes(sizeof(GradientMap<float>)) -
+                                  (!backward_ && work_.by_slot ? slots * partial_bytes_ : 0);
+    if (unfused_bytes > on_chip_bytes(device_) || layout.bytes > device_.shared_per_block ||
+        (!small_ && tiles < device_.multiprocessors)) {
       return false;
+    }
     plan_.read_once = true;
     plan_.read_once_grid = {tiles, threads, static_cast<int>(layout.bytes)};
     return true;
@@ -102,7 +114,7 @@ class Planner {
   // Cuts `cells` planar cells into parts, so that `threads` threads take about `vectors` each.
   PlanarTeams planar_teams(int64_t vectors) const {
     const int64_t rows = problem_.set_samples();
-    const int64_t length = problem_.positions * (backward_ ? 1 : problem_.group_channels());
+    const int64_t length = problem_.positions * (work_.by_slot ? 1 : problem_.group_channels());
     const int64_t row_vectors = window(length, length, lanes_);
     // Short rows get a narrow team, so that a warp reads neighbouring cells.
     const int64_t team = std::min<int64_t>(next_power_of_two(row_vectors), kWarp);
@@ -124,9 +136,10 @@ class Planner {
   }
 
   bool planar_read_once() {
-    const int64_t rows = problem_.set_samples(), group = problem_.group_channels();
+    const int64_t rows = problem_.layers() * problem_.set_samples();
+    const int64_t group = problem_.group_channels();
     const int64_t run = group * problem_.positions, pitch = problem_.channels * problem_.positions;
-    const int64_t tile_bytes = rows * run * (x_bytes_ + dy_bytes_) + group * kMapBytes;
+    const int64_t tile_bytes = rows * run * (x_bytes_ + dy_bytes_) + problem_.members() * sizeof(OutputMap<float>);
     return choose_tile(run * x_bytes_, tile_bytes, 1, problem_.statistics(), [&](int64_t count) {
       // A tile of several sets holds whole ones, to add up their gradient sums on chip.
       if (count > problem_.groups) count -= count % problem_.groups;
@@ -138,7 +151,8 @@ class Planner {
       const int64_t shared_pitch =
           vectors * lanes_ + (pitch % lanes_ ? lanes_ + pitch % lanes_ : 0);
       const int threads = threads_for(rows * vectors);
-      const int64_t cells = backward_ ? count * group : count;
+      kernel.statistic_cells = static_cast<int>(work_.by_slot ? group : 1);
+      const int64_t cells = count * kernel.statistic_cells * problem_.layers();
       kernel.teams = shared_teams(cells, ceil_div(rows * vectors, threads), threads);
       kernel.tile_statistics = static_cast<int>(count);
       kernel.shared_pitch = static_cast<int>(shared_pitch);
@@ -170,7 +184,7 @@ class Planner {
   void planar_split() {
     const PlanarTeams teams =
         planar_teams(streaming_vectors(kLeastReduceVectors, kMostReduceVectors));
-    const int64_t cells = backward_ ? problem_.slots() : problem_.statistics();
+    const int64_t cells = work_.by_slot ? problem_.slots() : problem_.statistics();
     plan_.planar.reduce = teams;
     plan_.partials = {problem_.slots() / cells, teams.parts};
     const int64_t threads = cells * teams.parts * teams.team;
@@ -184,7 +198,7 @@ class Planner {
     const int64_t plane = std::min(problem_.positions, chunk);
     plan_.planar.apply = {static_cast<int>(chunk), Divisor::of(plane)};
     plan_.apply_grid = {ceil_div(problem_.elements(), chunk), kBlockThreads,
-                        static_cast<int>((chunk / plane + 2) * kMapBytes)};
+                        static_cast<int>((chunk / plane + 2) * map_bytes_)};
   }
 
   int64_t fold() const { return lanes_ / std::gcd(problem_.channels, lanes_); }
@@ -210,9 +224,10 @@ class Planner {
   }
 
   bool interleaved_read_once() {
-    const int64_t group = problem_.group_channels(), rows = set_rows();
+    const int64_t group = problem_.group_channels(), layers = problem_.layers();
+    const int64_t rows = layers * set_rows();
     const int64_t tile_bytes =
-        group * (problem_.slot_elements() * (x_bytes_ + dy_bytes_) + kMapBytes);
+        problem_.members() * (problem_.slot_elements() * (x_bytes_ + dy_bytes_) + sizeof(OutputMap<float>));
     // Strips are made of whole vectors; folded rows cannot be cut at all.
     const int64_t unit = fold() > 1 ? problem_.groups : lanes_ / std::gcd(group, lanes_);
     plan_.tile_sets = 1;
@@ -221,9 +236,9 @@ class Planner {
       if (columns > on_chip_bytes(device_)) return false;
       const int threads = threads_for(rows * columns / lanes_);
       InterleavedReadOnce& kernel = plan_.interleaved.read_once;
-      kernel.strips = strips(columns, rows);
-      return adopt_tiles(blocks(kernel.strips), threads, rows * columns, count,
-                         std::max<int64_t>(columns, threads * 4 / x_bytes_), kernel.memory);
+      kernel.strips = strips(columns, set_rows());
+      return adopt_tiles(blocks(kernel.strips) / layers, threads, rows * columns, count,
+                         std::max<int64_t>(layers * columns, threads * 4 / x_bytes_), kernel.memory);
     });
   }
 
@@ -254,35 +269,36 @@ class Planner {
     const Strips reduce = split_strips(streaming_vectors(kLeastReduceVectors, kMostReduceVectors));
     plan_.interleaved.reduce = reduce;
     plan_.partials = {
-        backward_ ? 1 : std::gcd<int64_t>(problem_.group_channels(), reduce.strip_width),
+        work_.by_slot ? 1 : std::gcd<int64_t>(problem_.group_channels(), reduce.strip_width),
         reduce.chunks * reduce.fold};
     plan_.reduce_grid = {blocks(reduce), split_threads(),
                          static_cast<int>(split_threads() * lanes_ * partial_bytes_ +
-                                          reduce.strip_width * sizeof(float))};
+                                          round_up(reduce.strip_width, 8) * (backward_ && work_.fused ? sizeof(OutputMap<float>) : sizeof(float)))};
 
     const Strips apply =
         split_strips(streaming_vectors(kInterleavedApplyVectors, kInterleavedApplyVectors));
     plan_.interleaved.apply = apply;
     plan_.apply_grid = {blocks(apply), split_threads(),
-                        static_cast<int>(round_up(apply.strip_width, 8) * kMapBytes)};
+                        static_cast<int>(round_up(apply.strip_width, 8) * map_bytes_)};
   }
 
   const ChannelProblem& problem_;
+  const ChannelWork& work_;
   const Device& device_;
   const bool backward_;
   const int64_t lanes_;
   const int64_t x_bytes_;
   const int64_t dy_bytes_;
   const int64_t partial_bytes_;
+  const int64_t map_bytes_;
   const bool small_;
   ChannelPlan plan_ = {};
 };
 
 }  // namespace
 
-ChannelPlan make_plan(const ChannelProblem& problem, Direction direction, bool both_steps,
-                      const Device& device) {
-  return Planner(problem, direction, device).make(both_steps);
+ChannelPlan make_plan(const ChannelProblem& problem, const ChannelWork& work, const Device& device) {
+  return Planner(problem, work, device).make();
 }
 
 }  // namespace fastnorm::cuda

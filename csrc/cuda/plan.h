@@ -38,8 +38,34 @@ struct ChannelPlan {
   } interleaved;
 };
 
-// `both_steps` says that the call reduces and applies, so that it gains from reading once.
-ChannelPlan make_plan(const ChannelProblem& problem, Direction direction, bool both_steps,
-                      const Device& device);
+// What a plan has to know of a call, besides its problem.
+struct ChannelWork {
+  Direction direction;
+  bool both_steps;  // it reduces and applies, so that it gains from reading once
+  bool by_slot;     // slots are reduced apart
+  bool fused;       // which compiled form of the pass
+  bool adds;        // post_add is read
+  bool masked;      // a mask is read
+
+  static ChannelWork of(const ChannelForward& call) {
+    return {Direction::forward,
+            call.reduces() && call.y,
+            call.reduces_by_slot(),
+            call.activation || call.post_add || call.problem.layered,
+            call.post_add != nullptr,
+            false};
+  }
+
+  static ChannelWork of(const ChannelBackward& call) {
+    return {Direction::backward,
+            call.needs_sums() && call.applies(),
+            true,
+            call.activation || call.problem.layered,
+            call.post_add != nullptr,
+            call.mask != nullptr};
+  }
+};
+
+ChannelPlan make_plan(const ChannelProblem& problem, const ChannelWork& work, const Device& device);
 
 }  // namespace fastnorm::cuda

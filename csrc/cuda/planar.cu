@@ -38,10 +38,10 @@ FASTNORM_DEVICE Place locate(const Runs& runs, const Divisor& window, int item) 
 }
 
 // Calls `visit(place, vector)` for the vectors `first`, `first + step`, ... of the runs.
-template <class Pass, class Source, class Visit>
+template <class Pass, bool kActivated, class Source, class Visit>
 FASTNORM_DEVICE void stream(const Source& source, const Runs& runs, const Divisor& window,
                             int first, int step, Visit visit) {
-  constexpr int kLanes = Pass::kLanes, kBatch = Source::kBatch;
+  constexpr int kLanes = Pass::kLanes, kBatch = Source::template kBatch<kLanes, kActivated>;
   const int items = runs.rows * window.value;
   int item = first;
 #pragma unroll 1
@@ -65,7 +65,7 @@ FASTNORM_DEVICE void stream(const Source& source, const Runs& runs, const Diviso
     }
   }
 #pragma unroll 1
-  for (; item < items; item += step) {
+  for (; !Source::kAlwaysWhole && item < items; item += step) {
     const Place place = locate<kLanes>(runs, window, item);
     if (place.lead < runs.length) visit(place, source.template gather<kLanes>(place.offset));
   }
@@ -79,10 +79,10 @@ FASTNORM_DEVICE bool mostly_whole_vectors(int64_t length) {
 }
 
 // One team reduces one part of the cell that starts at `start`. The whole warp must call it.
-template <class Pass, class Source>
+template <class Pass, class Source, class CentringOf>
 FASTNORM_DEVICE typename Pass::Partial reduce_part(const Pass& pass, const Source& source,
                                                    const PlanarTeams& teams, int64_t start,
-                                                   int64_t pitch, int64_t part, int64_t statistic,
+                                                   int64_t pitch, int64_t part, CentringOf centring_of,
                                                    bool active) {
   constexpr int kLanes = Pass::kLanes;
   typename Pass::Accumulator accumulator;
@@ -94,20 +94,22 @@ FASTNORM_DEVICE typename Pass::Partial reduce_part(const Pass& pass, const Sourc
         static_cast<int>(lesser<int64_t>(teams.part_rows, teams.rows - row)),
         static_cast<int>(lesser<int64_t>(teams.part_length, teams.length - position))};
     const bool mostly_whole = mostly_whole_vectors<kLanes>(teams.length);
-    accumulator.start(pass.centre(statistic));
-    stream<Pass>(source, runs, teams.window, threadIdx.x & (teams.team - 1), teams.team,
-                 [&](const Place& place, const Vector<Pass, kLanes>& vector) {
-                   Element run[kLanes];
-#pragma unroll
-                   for (int i = 0; i < kLanes; ++i) run[i] = vector[i];
-                   const int first = greater(-place.lead, 0);
-                   const int end = lesser(runs.length - place.lead, +kLanes);
-                   if (mostly_whole && end - first == kLanes) {
-                     accumulator.add(run, 0, kLanes);
-                   } else {
-                     accumulator.add(run, first, end);
-                   }
-                 });
+    const typename Pass::Centring centring = centring_of();
+    accumulator.start(centring);
+    stream<Pass, Pass::kReducesActivated>(
+        source, runs, teams.window, threadIdx.x & (teams.team - 1), teams.team,
+        [&](const Place& place, const Vector<Pass, kLanes>& vector) {
+          Element run[1][kLanes];
+          pass.template elements<1>({vector}, {source.mask_shift(place.offset)},
+                                    [&](int) { return centring; }, run);
+          const int first = greater(-place.lead, 0);
+          const int end = lesser(runs.length - place.lead, +kLanes);
+          if (mostly_whole && end - first == kLanes) {
+            accumulator.add(run[0], 0, kLanes);
+          } else {
+            accumulator.add(run[0], first, end);
+          }
+        });
   }
   return merge_team(accumulator.partial(), teams.team);
 }
@@ -118,6 +120,7 @@ struct Planes {
   const Map* maps;
   Divisor size;
   int position;
+  int row_step;  // in the maps, if each run has its own
 };
 
 // The block maps the runs to the result, where row r starts at `start + r * pitch`.
@@ -128,30 +131,32 @@ FASTNORM_DEVICE void apply_runs(const Pass& pass, const Source& source, const Ru
   constexpr int kLanes = Pass::kLanes;
   const int size = planes.size.value;
   const bool mostly_whole = mostly_whole_vectors<kLanes>(size);
-  stream<Pass>(source, runs, window, threadIdx.x, blockDim.x,
-               [&](const Place& place, const Vector<Pass, kLanes>& vector) {
-                 const int position = planes.position + place.lead;
-                 const int end = runs.length - place.lead;
-                 int plane = planes.size.divide(greater(position, 0));
-                 int next = (plane + 1) * size - position;  // the lane where the next plane starts
-                 typename Pass::Map map = planes.maps[plane];
-                 float values[kLanes];
-                 if (mostly_whole && next >= kLanes) {
+  stream<Pass, Pass::kFused>(
+      source, runs, window, threadIdx.x, blockDim.x,
+      [&](const Place& place, const Vector<Pass, kLanes>& vector) {
+        const int position = planes.position + place.lead;
+        const int end = runs.length - place.lead;
+        int plane = planes.size.divide(greater(position, 0));
+        int next = (plane + 1) * size - position;  // the lane where the next plane starts
+        if constexpr (Pass::kFused) plane += place.row * planes.row_step;
+        typename Pass::Map map = planes.maps[plane];
+        typename Pass::Term terms[kLanes];
+        if (mostly_whole && next >= kLanes) {
 #pragma unroll
-                   for (int i = 0; i < kLanes; ++i) values[i] = Pass::apply(map, vector[i]);
-                 } else {
+          for (int i = 0; i < kLanes; ++i) terms[i] = pass.term(map, vector, i);
+        } else {
 #pragma unroll
-                   for (int i = 0; i < kLanes; ++i) {
-                     if (i == next && i < end) {
-                       map = planes.maps[++plane];
-                       next += size;
-                     }
-                     values[i] = Pass::apply(map, vector[i]);
-                   }
-                 }
-                 Pack<typename Pass::Result, kLanes>::of(values).store(
-                     pass.result() + start + place.row * pitch + place.lead, -place.lead, end);
-               });
+          for (int i = 0; i < kLanes; ++i) {
+            if (i == next && i < end) {
+              map = planes.maps[++plane];
+              next += size;
+            }
+            terms[i] = pass.term(map, vector, i);
+          }
+        }
+        pass.finish(vector, source.mask_shift(place.offset), terms,
+                    start + place.row * pitch + place.lead, -place.lead, end);
+      });
 }
 
 template <class Pass>
@@ -166,30 +171,40 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   tile.statistics = static_cast<int>(
       lesser<int64_t>(plan.tile_statistics, problem.statistics() - tile.first_statistic));
   tile.group_channels = static_cast<int>(problem.group_channels());
+  tile.layers = Pass::kFused ? static_cast<int>(problem.layers()) : 1;
   tile.cell_parts = static_cast<int>(teams.parts);
-  tile.statistic_cells = Pass::kBackward ? tile.group_channels : 1;
+  tile.statistic_cells = plan.statistic_cells;
 
   const Runs global = {tile.first_slot() * problem.positions, problem.channels * problem.positions,
-                       static_cast<int>(teams.rows),
-                       tile.slots() * static_cast<int>(problem.positions)};
+                       static_cast<int>(teams.rows) * tile.layers,
+                       tile.width() * static_cast<int>(problem.positions)};
   const Runs staged = {global.start & (kLanes - 1), plan.shared_pitch, global.rows, global.length};
-  auto source = SharedSource<Pass>::of(plan.memory);
-  for (int item = threadIdx.x; item < global.rows * plan.window.value; item += blockDim.x) {
-    const Place place = locate<kLanes>(global, plan.window, item);
-    if (place.lead >= global.length) continue;
-    source.stage(static_cast<int>(staged.start) + place.row * plan.shared_pitch + place.lead,
-                 pass.source, place.offset);
-  }
-  finish_staging();
+  SharedSource<Pass> source(pass.source, plan.memory);
+  source.stage([&](auto copy) {
+    for (int item = threadIdx.x; item < global.rows * plan.window.value; item += blockDim.x) {
+      const Place place = locate<kLanes>(global, plan.window, item);
+      if (place.lead >= global.length) continue;
+      copy(static_cast<int>(staged.start) + place.row * plan.shared_pitch + place.lead,
+           place.offset);
+    }
+  });
 
   auto* partials = shared_memory<typename Pass::Partial>(plan.memory.work);
-  const int units = tile.statistics * tile.statistic_cells * tile.cell_parts;
+  const int layer_cells = tile.statistics * tile.statistic_cells;
+  const int units = tile.layers * layer_cells * tile.cell_parts;
   const int team_index = threadIdx.x / teams.team, team_count = blockDim.x / teams.team;
+  const Slot first_slot = problem.slot(tile.first_slot());
   for (int first = 0; first < units; first += team_count) {
     const int unit = first + team_index, cell = unit / tile.cell_parts;
+    const int layer = Pass::kFused ? cell / layer_cells : 0;
+    const auto centring = [&] {  // only backward has one, and its cells are slots
+      return pass.centring(tile.locate(first_slot, problem.channels, cell),
+                           tile.first_statistic + tile.statistic(cell));
+    };
     const auto partial = reduce_part(
-        pass, source, teams, staged.start + cell * teams.length, staged.pitch,
-        unit % tile.cell_parts, tile.first_statistic + cell / tile.statistic_cells, unit < units);
+        pass, source, teams,
+        staged.start + layer * staged.pitch + (cell - layer * layer_cells) * teams.length,
+        staged.pitch, unit % tile.cell_parts, centring, unit < units);
     if (unit < units && (threadIdx.x & (teams.team - 1)) == 0) partials[unit] = partial;
   }
   __syncthreads();
@@ -199,23 +214,25 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   __syncthreads();
 
   source.skip_x = pass.applies_without_x();
-  apply_runs(pass, source, staged, plan.window, {maps, plan.plane, 0}, global.start, global.pitch);
+  apply_runs(pass, source, staged, plan.window, {maps, plan.plane, 0, tile.layers > 1 ? tile.width() : 0}, global.start, global.pitch);
 }
 
 template <class Pass>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     reduce(const __grid_constant__ Pass pass, const __grid_constant__ PlanarTeams teams,
-           typename Pass::Partial* partials) {
+           int64_t cells, typename Pass::Partial* partials) {
   const ChannelProblem& problem = pass.call.problem;
-  const int64_t cells = Pass::kBackward ? problem.slots() : problem.statistics();
   // Teams are numbered in memory order: along a cell, then over cells, then down the rows.
   const int64_t unit = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / teams.team;
   const int64_t run = unit / teams.length_parts, cell = run % cells;
   const int64_t part = run / cells * teams.length_parts + unit % teams.length_parts;
   const bool active = part < teams.parts;
-  const auto partial =
-      reduce_part(pass, pass.source, teams, cell * teams.length, cells * teams.length, part,
-                  Pass::kBackward ? cell / problem.group_channels() : cell, active);
+  const auto centring = [&] {
+    const Slot slot = problem.slot(cell);
+    return pass.centring(slot, problem.statistic(slot));
+  };
+  const auto partial = reduce_part(pass, pass.source, teams, cell * teams.length,
+                                   cells * teams.length, part, centring, active);
   if (active && (threadIdx.x & (teams.team - 1)) == 0) {
     store_record(partials + cell * teams.parts + part, partial);
   }
@@ -241,13 +258,13 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   const int planes = plan.plane.divide(position + length - 1) + 1;
 #pragma unroll 1
   for (int i = threadIdx.x; i < planes; i += blockDim.x) {
-    const int64_t channel = (first_plane + i) % problem.channels;
-    const int64_t slot = problem.across_batch ? channel : first_plane + i;
-    maps[i] = pass.map(slot / problem.group_channels(), channel);
+    Slot slot = problem.slot(first_plane + i);
+    if (problem.sets() == 1) slot.set = 0;
+    maps[i] = pass.map(slot, problem.statistic(slot));
   }
   __syncthreads();
 
-  apply_runs(pass, pass.source, {start, 0, 1, length}, window, {maps, plan.plane, position}, start,
+  apply_runs(pass, pass.source, {start, 0, 1, length}, window, {maps, plan.plane, position, 0}, start,
              0);
 }
 
@@ -260,7 +277,7 @@ struct Kernels {
   template <class Pass>
   static void run_reduce(const Launcher& launch, const Pass& pass, const ChannelPlan& plan,
                          typename Pass::Partial* partials) {
-    launch(reduce<Pass>, plan.reduce_grid, pass, plan.planar.reduce, partials);
+    launch(reduce<Pass>, plan.reduce_grid, pass, plan.planar.reduce, pass.call.problem.slots() / plan.partials.cell_slots, partials);
   }
 
   template <class Pass>

@@ -8,6 +8,8 @@
 // Rows of an odd width start at different places in a vector. A block therefore takes only every
 // `fold`-th row, which all start alike, and shifts its table of parameters to match.
 //
+// A block keeps to one set of rows, so that scale and shift are part of that table.
+//
 // Each tensor is read once, or twice where rows are split into parts (see Stage).
 #include "cuda/layer.cuh"
 
@@ -18,24 +20,27 @@ template <int kLanes>
 struct Seat {
   const RowsPlan& plan;
   int64_t width;
-  int64_t rows;
+  int64_t set;
+  int64_t rows;    // the end of the set
   int lane;        // in the team
   int part;        // of the row
-  int block_lane;  // among the blocks that take this part
+  int block_lane;  // among the blocks that take this part of the set
   int64_t lead;  // the column of the block's first element; negative if rows start inside a vector
   int64_t first_row;
   int64_t row_step;
   int64_t steps;  // the same for the whole block
 
   FASTNORM_DEVICE Seat(const LayerProblem& problem, const RowsPlan& plan)
-      : plan(plan), width(problem.width), rows(problem.outer) {
+      : plan(plan), width(problem.width) {
     const int teams = blockDim.x / plan.team;
     lane = threadIdx.x & (plan.team - 1);
     part = blockIdx.x % plan.parts;
-    block_lane = blockIdx.x / plan.parts;
+    block_lane = blockIdx.x / plan.parts % plan.lanes;
+    set = blockIdx.x / plan.parts / plan.lanes;
+    rows = (set + 1) * plan.set_rows;
     const int residue = block_lane % plan.fold;
-    const int64_t top = int64_t{block_lane - residue} * teams + residue;
-    lead = int64_t{part} * plan.team * plan.vectors * kLanes - (residue * width & (kLanes - 1));
+    const int64_t top = set * plan.set_rows + int64_t{block_lane - residue} * teams + residue;
+    lead = int64_t{part} * plan.team * plan.vectors * kLanes - (top * width & (kLanes - 1));
     first_row = top + threadIdx.x / plan.team * plan.fold;
     row_step = int64_t{plan.lanes} * teams;
     steps = top < rows ? ceil_div(rows - top, row_step) : 0;
@@ -66,14 +71,9 @@ struct Table {
   FASTNORM_DEVICE Table(const Seat<kLanes>& seat, int byte_offset)
       : quarters(shared_memory<Pack<float, 4>>(byte_offset)), vectors(seat.columns() / kLanes) {}
 
-  // Needs a barrier before `get`.
-  FASTNORM_DEVICE void fill(const Seat<kLanes>& seat, const Parameter& parameter) const {
-#pragma unroll 4
-    for (int column = threadIdx.x; column < seat.columns(); column += blockDim.x) {
-      const int quarter = column % kLanes / 4 * vectors + column / kLanes;
-      reinterpret_cast<float*>(quarters + quarter)[column % 4] =
-          seat.owns(column) ? parameter.get(seat.lead + column, 1.0f) : 0.0f;
-    }
+  FASTNORM_DEVICE void set(int column, float value) const {
+    const int quarter = column % kLanes / 4 * vectors + column / kLanes;
+    reinterpret_cast<float*>(quarters + quarter)[column % 4] = value;
   }
 
   FASTNORM_DEVICE void get(int vector, float (&values)[kLanes]) const {
@@ -83,6 +83,36 @@ struct Table {
 #pragma unroll
       for (int i = 0; i < 4; ++i) values[4 * q + i] = quarter[i];
     }
+  }
+};
+
+// The set's Line at each of the block's columns.
+template <int kLanes>
+struct Lines {
+  Table<kLanes> weights;
+  Table<kLanes> biases;
+  bool has_bias;
+
+  FASTNORM_DEVICE explicit Lines(const Seat<kLanes>& seat)
+      : weights(seat, seat.plan.weight), biases(seat, seat.plan.bias), has_bias(seat.plan.has_bias) {}
+
+  // Needs a barrier before the tables are read.
+  FASTNORM_DEVICE void fill(const Seat<kLanes>& seat, const Affine& affine) const {
+#pragma unroll 2
+    for (int column = threadIdx.x; column < seat.columns(); column += blockDim.x) {
+      const Line line = seat.owns(column) ? affine.at(seat.set, seat.lead + column) : Line{};
+      weights.set(column, line.weight);
+      if (has_bias) biases.set(column, line.bias);
+    }
+  }
+
+  // z = normalized * weight + bias
+  FASTNORM_DEVICE void apply(int vector, const float (&normalized)[kLanes],
+                             const float (&weight)[kLanes], float (&z)[kLanes]) const {
+    float bias[kLanes] = {};
+    if (has_bias) biases.get(vector, bias);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) z[i] = normalized[i] * weight[i] + bias[i];
   }
 };
 
@@ -110,28 +140,40 @@ struct Ring {
     }
   }
 
+  FASTNORM_DEVICE Pack<T, kLanes> at(const Seat<kLanes>& seat, int slot, int j) const {
+    return own[(slot * seat.plan.vectors + j) * blockDim.x];
+  }
+
   FASTNORM_DEVICE void take(const Seat<kLanes>& seat, int slot, bool active,
                             Pack<T, kLanes> (&packs)[kVectors]) const {
 #pragma unroll
     for (int j = 0; j < kVectors; ++j) {
       const Cover<kLanes> cover = seat.cover(j);
       packs[j] = {};
-      if (active && cover.any())
-        packs[j] = cover.keep(own[(slot * seat.plan.vectors + j) * blockDim.x]);
+      if (active && cover.any()) packs[j] = cover.keep(at(seat, slot, j));
     }
   }
 };
 
-// Calls `take(slot, active)` and then `work(row, active)` for each of the team's rows, while
-// `stage(slot, row)` keeps the ring full. The whole block makes the same number of steps.
-template <int kLanes, class Prepare, class StageRow, class Take, class Work>
-FASTNORM_DEVICE void pipeline(const Seat<kLanes>& seat, Prepare prepare, StageRow stage, Take take,
-                              Work work) {
+// Calls `take(slot, row, active)` and then `work(slot, row, active)` for each of the team's rows,
+// while `stage(slot, row)` keeps the ring full. The whole block makes the same number of steps.
+//
+// If there is a `late` ring, `work` reads it in place, after wait_for_late_ring. That saves its
+// registers. `stage_late` refills it afterwards, in groups of copies of their own.
+template <int kLanes, class Prepare, class StageRow, class StageLate, class Take, class Work>
+FASTNORM_DEVICE void pipeline(const Seat<kLanes>& seat, bool late, Prepare prepare, StageRow stage,
+                              StageLate stage_late, Take take, Work work) {
   const int depth = seat.plan.depth;
+  const auto refill_late = [&](int slot, int64_t row) {
+    if (!late) return;
+    stage_late(slot, row);
+    __pipeline_commit();
+  };
 #pragma unroll 1
   for (int slot = 0; slot < depth; ++slot) {
     stage(slot, seat.first_row + slot * seat.row_step);
     __pipeline_commit();
+    refill_late(slot, seat.first_row + slot * seat.row_step);
   }
   prepare();
   __syncthreads();
@@ -139,14 +181,18 @@ FASTNORM_DEVICE void pipeline(const Seat<kLanes>& seat, Prepare prepare, StageRo
   int64_t row = seat.first_row;
 #pragma unroll 1
   for (int64_t step = 0; step < seat.steps; ++step, row += seat.row_step) {
-    __pipeline_wait_prior(depth - 1);
-    asm volatile("" ::: "memory");  // no barrier follows, so keep the reads behind the wait
-    take(slot, row < seat.rows);
+    wait_for_own_copies(late ? 2 * depth - 1 : depth - 1);
+    take(slot, row, row < seat.rows);
     stage(slot, row + depth * seat.row_step);
     __pipeline_commit();
-    work(row, row < seat.rows);
+    work(slot, row, row < seat.rows);
+    refill_late(slot, row + depth * seat.row_step);
     slot = slot + 1 == depth ? 0 : slot + 1;
   }
+}
+
+FASTNORM_DEVICE void wait_for_late_ring(const RowsPlan& plan) {
+  wait_for_own_copies(2 * plan.depth - 1);
 }
 
 // Sums pairs over a team, and gives every thread the same bits. The whole block must call it.
@@ -172,16 +218,21 @@ class TeamSum {
   int turn_ = 0;
 };
 
-template <class X, class Y, int kVectors>
+template <class X, class Y, int kVectors, int kLanes = kLanesOf<X, Y>>
 __global__ void __launch_bounds__(kBlockThreads,
-                                  resident_blocks(Direction::forward, kLanesOf<Y>, kVectors))
+                                  resident_blocks(Direction::forward, kLanes, kVectors))
     forward(const __grid_constant__ LayerForward call, const __grid_constant__ RowsPlan plan,
-            const __grid_constant__ Input<X, kLanesOf<Y>> x, Stage stage,
+            const __grid_constant__ Input<X, kLanes> x,
+            const __grid_constant__ Input<X, kLanes> residual,
+            const __grid_constant__ Input<Half, kLanes> narrow_residual, Stage stage,
             Moments<float>* partials) {
-  constexpr int kLanes = kLanesOf<Y>;
   const Seat<kLanes> seat(call.problem, plan);
   const Ring<X, kLanes, kVectors> ring(x, call.x_rows, 0);
-  const Table<kLanes> weights(seat, plan.weight), biases(seat, plan.bias);
+  const Ring<X, kLanes, kVectors> residuals(residual, call.residual_rows, plan.added);
+  // Beside float32, either of the 16-bit dtypes: the ring only moves bits.
+  const Ring<Half, kLanes, kVectors> narrow_residuals(narrow_residual, call.residual_rows, plan.added);
+  const bool narrow = sizeof(X) == 4 && call.residual_dtype != Dtype::float32;
+  const Lines<kLanes> lines(seat);
   TeamSum team_sum(plan);
   Pack<X, kLanes> packs[kVectors];
 
@@ -219,16 +270,46 @@ __global__ void __launch_bounds__(kBlockThreads,
     return call.moments(count, centre, sums.bias, sums.weight);
   };
 
+  // The norm is of the total as it is stored.
+  const auto add_residual = [&](int slot, int64_t row) {
+    X* const total = static_cast<X*>(call.total) + row * seat.width + seat.lead;
+#pragma unroll
+    for (int j = 0; j < kVectors; ++j) {
+      const Cover<kLanes> cover = seat.cover(j);
+      if (!cover.any()) break;
+      float values[kLanes];
+      const auto add = [&](const auto& pack) {
+#pragma unroll
+        for (int i = 0; i < kLanes; ++i) values[i] = packs[j][i] + pack[i];
+      };
+      if (!narrow) {
+        add(residuals.at(seat, slot, j));
+      } else if (call.residual_dtype == Dtype::float16) {
+        add(narrow_residuals.at(seat, slot, j));
+      } else {
+        add(bit_cast<Pack<BFloat16, kLanes>>(narrow_residuals.at(seat, slot, j)));
+      }
+      packs[j] = cover.keep(Pack<X, kLanes>::of(values));
+      packs[j].store(total + seat.vector(j) * kLanes, cover.first, cover.end);
+    }
+  };
+
   pipeline(
-      seat,
+      seat, false,
       [&] {
-        if (stage == Stage::reduce) return;
-        weights.fill(seat, call.weight);
-        if (call.bias) biases.fill(seat, call.bias);
+        if (stage != Stage::reduce) lines.fill(seat, call.affine);
       },
-      [&](int slot, int64_t row) { ring.stage(seat, slot, row); },
-      [&](int slot, bool active) { ring.take(seat, slot, active, packs); },
-      [&](int64_t row, bool active) {
+      [&](int slot, int64_t row) {
+        ring.stage(seat, slot, row);
+        if (!call.residual) return;
+        narrow ? narrow_residuals.stage(seat, slot, row) : residuals.stage(seat, slot, row);
+      },
+      [](int, int64_t) {},
+      [&](int slot, int64_t row, bool active) {
+        ring.take(seat, slot, active, packs);
+        if (call.residual && active) add_residual(slot, row);
+      },
+      [&](int, int64_t row, bool active) {
         Statistic statistic;
         if (stage == Stage::apply) {
           if (!active) return;
@@ -237,7 +318,7 @@ __global__ void __launch_bounds__(kBlockThreads,
           const Moments<float> own = moments();
           if (!active) return;
           if (stage == Stage::reduce) {
-            if (seat.lane == 0) store_record(partials + seat.part * seat.rows + row, own);
+            if (seat.lane == 0) store_record(partials + seat.part * call.problem.outer + row, own);
             return;
           }
           statistic = own.statistic(call.eps);
@@ -249,11 +330,12 @@ __global__ void __launch_bounds__(kBlockThreads,
         for (int j = 0; j < kVectors; ++j) {
           const Cover<kLanes> cover = seat.cover(j);
           if (!cover.any()) break;
-          float weight[kLanes], values[kLanes] = {};
-          weights.get(seat.vector(j), weight);
-          if (call.bias) biases.get(seat.vector(j), values);
+          float weight[kLanes], normalized[kLanes], values[kLanes];
+          lines.weights.get(seat.vector(j), weight);
 #pragma unroll
-          for (int i = 0; i < kLanes; ++i) values[i] += normalize(packs[j][i]) * weight[i];
+          for (int i = 0; i < kLanes; ++i) normalized[i] = normalize(packs[j][i]);
+          lines.apply(seat.vector(j), normalized, weight, values);
+          activate<Y>(call.activation, values);
           Pack<Y, kLanes>::of(values).store(y + seat.vector(j) * kLanes, cover.first, cover.end);
         }
       });
@@ -280,48 +362,63 @@ FASTNORM_DEVICE void publish(const Seat<kLanes>& seat, const Sums (&sums)[kVecto
       for (int at = c; at < blockDim.x * kLanes; at += columns) total = merge(total, exchange[at]);
       const int column = j * columns + c;
       if (seat.owns(column)) {
-        store_record(parameters + seat.block_lane * seat.width + seat.lead + column, total);
+        store_record(parameters + int64_t{blockIdx.x / seat.plan.parts} * seat.width + seat.lead + column, total);
       }
     }
   }
 }
 
-template <class X, class Y, int kVectors>
+template <class X, class Y, int kVectors, int kLanes = kLanesOf<X, Y>>
 __global__ void __launch_bounds__(kBlockThreads,
-                                  resident_blocks(Direction::backward, kLanesOf<Y>, kVectors))
+                                  resident_blocks(Direction::backward, kLanes, kVectors))
     backward(const __grid_constant__ LayerBackward call, const __grid_constant__ RowsPlan plan,
-             const __grid_constant__ Input<X, kLanesOf<Y>> x,
-             const __grid_constant__ Input<Y, kLanesOf<Y>> dy, Stage stage,
+             const __grid_constant__ Input<X, kLanes> x,
+             const __grid_constant__ Input<Y, kLanes> dy,
+             const __grid_constant__ Input<X, kLanes> dtotal, Stage stage,
              const BackwardWorkspace workspace) {
-  constexpr int kLanes = kLanesOf<Y>;
   const Seat<kLanes> seat(call.problem, plan);
   const Ring<X, kLanes, kVectors> x_ring(x, call.x_rows, 0);
   const Ring<Y, kLanes, kVectors> dy_ring(dy, call.dy_rows, plan.dy);
-  const Table<kLanes> weights(seat, plan.weight);
+  const Ring<X, kLanes, kVectors> dtotal_ring(dtotal, call.dtotal_rows, plan.added);
+  const Lines<kLanes> lines(seat);
   TeamSum team_sum(plan);
   Pack<X, kLanes> xs[kVectors];
   Pack<Y, kLanes> dys[kVectors];
   Sums parameters[kVectors][kLanes] = {};
-  // Without a weight gradient or dx, nothing depends on x.
-  const bool reads_x = call.dx || call.dweight;
+  const bool reads_x = call.needs_x(), adds = call.dtotal && stage != Stage::reduce;
   const auto statistic_of = [&](int64_t row) {
     return row < seat.rows ? load_record(call.statistics + row) : Statistic{};
   };
   Statistic next = statistic_of(seat.first_row);  // a row ahead, to hide its latency
 
   pipeline(
-      seat, [&] { weights.fill(seat, call.weight); },
+      seat, adds, [&] { lines.fill(seat, call.affine); },
       [&](int slot, int64_t row) {
         if (reads_x) x_ring.stage(seat, slot, row);
         dy_ring.stage(seat, slot, row);
       },
-      [&](int slot, bool active) {
+      [&](int slot, int64_t row) { dtotal_ring.stage(seat, slot, row); },
+      [&](int slot, int64_t, bool active) {
         x_ring.take(seat, slot, active && reads_x, xs);
         dy_ring.take(seat, slot, active, dys);
       },
-      [&](int64_t row, bool active) {
+      [&](int slot, int64_t row, bool active) {
         const Normalizer<float> normalize = normalizer(next);
         next = statistic_of(row + seat.row_step);
+        // Vector j's weights, its normalized values, and dy behind the activation.
+        const auto upstream = [&](auto result, int j, float (&weight)[kLanes],
+                                  float (&values)[kLanes], float (&g)[kLanes]) {
+          lines.weights.get(seat.vector(j), weight);
+#pragma unroll
+          for (int i = 0; i < kLanes; ++i) {
+            values[i] = normalize(xs[j][i]);
+            g[i] = dys[j][i];
+          }
+          if (!call.activation) return;
+          float z[kLanes];
+          lines.apply(seat.vector(j), values, weight, z);
+          pass_back<typename decltype(result)::type>(call.activation, z, g);
+        };
         Sums means = {};
         if (stage == Stage::apply) {
           if (active) means = load_record(workspace.means + row);
@@ -330,11 +427,11 @@ __global__ void __launch_bounds__(kBlockThreads,
 #pragma unroll
           for (int j = 0; j < kVectors; ++j) {
             if (j >= plan.vectors) break;
-            float weight[kLanes];
-            weights.get(seat.vector(j), weight);
+            float weight[kLanes], values[kLanes], g[kLanes];
+            upstream(Type<float>{}, j, weight, values, g);
 #pragma unroll
             for (int i = 0; i < kLanes; ++i) {
-              const Sums term = {dys[j][i], dys[j][i] * normalize(xs[j][i])};
+              const Sums term = {g[i], g[i] * values[i]};
               parameters[j][i] = merge(parameters[j][i], term);
               sums = merge(sums, term.times(weight[i]));
             }
@@ -343,26 +440,37 @@ __global__ void __launch_bounds__(kBlockThreads,
           sums = team_sum(sums);
           if (stage == Stage::reduce) {
             if (active && seat.lane == 0) {
-              store_record(workspace.partials + seat.part * seat.rows + row, sums);
+              store_record(workspace.partials + seat.part * call.problem.outer + row, sums);
             }
             return;
           }
           means = call.means(sums);
         }
         if (!active) return;
-        X* const dx = static_cast<X*>(call.dx) + row * seat.width + seat.lead;
+        if (adds) wait_for_late_ring(plan);
 #pragma unroll
         for (int j = 0; j < kVectors; ++j) {
           const Cover<kLanes> cover = seat.cover(j);
           if (!cover.any()) break;
-          float values[kLanes];
-          weights.get(seat.vector(j), values);
+          float weight[kLanes], values[kLanes], g[kLanes];
+          upstream(Type<X>{}, j, weight, values, g);
 #pragma unroll
           for (int i = 0; i < kLanes; ++i) {
-            values[i] = normalize.input_gradient(dys[j][i] * values[i], normalize(xs[j][i]),
-                                                 means.bias, means.weight);
+            values[i] =
+                normalize.input_gradient(g[i] * weight[i], values[i], means.bias, means.weight);
           }
-          Pack<X, kLanes>::of(values).store(dx + seat.vector(j) * kLanes, cover.first, cover.end);
+          if (adds) {
+            const Pack<X, kLanes> added = dtotal_ring.at(seat, slot, j);
+#pragma unroll
+            for (int i = 0; i < kLanes; ++i) values[i] += added[i];
+          }
+          const int64_t offset = row * seat.width + seat.lead + seat.vector(j) * kLanes;
+          Pack<X, kLanes>::of(values).store(static_cast<X*>(call.dx) + offset, cover.first, cover.end);
+          if (sizeof(X) == 2 || !call.dresidual) continue;
+          const auto copy = call.residual_dtype == Dtype::float16
+                                ? Pack<Half, kLanes>::of(values)
+                                : bit_cast<Pack<Half, kLanes>>(Pack<BFloat16, kLanes>::of(values));
+          copy.store(static_cast<Half*>(call.dresidual) + offset, cover.first, cover.end);
         }
       });
   if (workspace.parameters) publish(seat, parameters, workspace.parameters);
@@ -384,19 +492,30 @@ Input<T, kLanes> input_of(const void* data, const RowOffsets& rows, int64_t widt
 
 namespace fastnorm::cuda {
 
-void run_rows(const LayerForward& call, Runtime& runtime) {
+void run_rows(const LayerForward& given, Runtime& runtime) {
   const Launcher launch(runtime);
+  LayerForward call = given;
   const LayerProblem& problem = call.problem;
-  const RowsPlan plan =
-      plan_rows(problem, Direction::forward, static_cast<bool>(call.bias), launch.device());
-  dispatch_dtypes(problem.input, problem.output, [&](auto x_type, auto y_type) {
+  const RowsWork work = {Direction::forward, call.affine.bias || call.affine.shift,
+                         call.residual ? size_of(call.residual_dtype) : 0};
+  const RowsPlan plan = plan_rows(problem, work, launch.device());
+  dispatch_row_dtypes(problem.input, problem.output, [&](auto x_type, auto y_type) {
     using X = typename decltype(x_type)::type;
     using Y = typename decltype(y_type)::type;
-    const auto x = rows::input_of<X, kLanesOf<Y>>(call.x, call.x_rows, problem.width);
+    constexpr int kLanes = kLanesOf<X, Y>;
     const auto kernel = plan.vectors > kFewVectors ? rows::forward<X, Y, kManyVectors>
                                                    : rows::forward<X, Y, kFewVectors>;
-    run_stages(launch, call, runtime, plan.parts, [&](Stage stage, Moments<float>* partials) {
-      launch(kernel, plan.grid, call, plan, x, stage, partials);
+    run_stages(launch, given, runtime, plan.parts, [&](Stage stage, Moments<float>* partials) {
+      if (stage == Stage::apply && call.residual) {  // the first stage has stored the total
+        call.x = call.total;
+        call.x_rows = RowOffsets::dense(problem);
+        call.residual = nullptr;
+      }
+      launch(kernel, plan.grid, call, plan,
+             rows::input_of<X, kLanes>(call.x, call.x_rows, problem.width),
+             rows::input_of<X, kLanes>(call.residual, call.residual_rows, problem.width),
+             rows::input_of<Half, kLanes>(call.residual, call.residual_rows, problem.width), stage,
+             partials);
     });
   });
 }
@@ -404,17 +523,22 @@ void run_rows(const LayerForward& call, Runtime& runtime) {
 void run_rows(const LayerBackward& call, Runtime& runtime) {
   const Launcher launch(runtime);
   const LayerProblem& problem = call.problem;
-  const RowsPlan plan = plan_rows(problem, Direction::backward, false, launch.device());
-  dispatch_dtypes(problem.input, problem.output, [&](auto x_type, auto y_type) {
+  const RowsWork work = {Direction::backward,
+                         call.activation && (call.affine.bias || call.affine.shift),
+                         call.dtotal ? size_of(problem.input) : 0};
+  const RowsPlan plan = plan_rows(problem, work, launch.device());
+  dispatch_row_dtypes(problem.input, problem.output, [&](auto x_type, auto y_type) {
     using X = typename decltype(x_type)::type;
     using Y = typename decltype(y_type)::type;
-    const auto x = rows::input_of<X, kLanesOf<Y>>(call.x, call.x_rows, problem.width);
-    const auto dy = rows::input_of<Y, kLanesOf<Y>>(call.dy, call.dy_rows, problem.width);
+    constexpr int kLanes = kLanesOf<X, Y>;
+    const auto x = rows::input_of<X, kLanes>(call.x, call.x_rows, problem.width);
+    const auto dy = rows::input_of<Y, kLanes>(call.dy, call.dy_rows, problem.width);
+    const auto dtotal = rows::input_of<X, kLanes>(call.dtotal, call.dtotal_rows, problem.width);
     const auto kernel = plan.vectors > kFewVectors ? rows::backward<X, Y, kManyVectors>
                                                    : rows::backward<X, Y, kFewVectors>;
     run_stages(launch, call, runtime, plan.parts, plan.lanes,
                [&](Stage stage, const BackwardWorkspace& workspace) {
-                 launch(kernel, plan.grid, call, plan, x, dy, stage, workspace);
+                 launch(kernel, plan.grid, call, plan, x, dy, dtotal, stage, workspace);
                });
   });
 }

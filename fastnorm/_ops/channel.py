@@ -5,16 +5,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastnorm import _reference
+from fastnorm import _activations, _reference
+from fastnorm._activations import Activation
 from fastnorm._ops.gradients import (
+    Gradients,
+    bias_or_zeros,
     differentiated_again,
-    in_own_dtypes,
     needs_gradients,
-    save,
-    wanted_dtypes,
+    through_formula,
 )
 from fastnorm._ops.route import EAGER, TRACED, call, direct_apply, route
-from fastnorm._ops.schemas import library, ops
+from fastnorm._ops.schemas import empty_like_channel_input, library, ops
+
+# x, weight, bias, pre_bias, scale, shift and post_add. The three in the middle are
+# [1 or samples, channels], and post_add has the result's dtype.
+Operands = tuple[Any, ...]
 
 _forward = ops.channel_norm_.default._op
 _pure_forward = ops.channel_norm.default
@@ -35,89 +40,126 @@ class ChannelNorm(NamedTuple):
     groups: int
     across_batch: bool
     eps: float
-    dtype: torch.dtype  # of the result
     running: Running | None = None
 
 
 def channel_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: ChannelNorm
+    operands: Operands, norm: ChannelNorm, activation: Activation, dtype: torch.dtype
 ) -> Tensor:
-    way = route(x)
+    """`dtype` is x's or float32. The reference path may return a wider one."""
+    if norm.groups == 0:
+        return operands[0].to(dtype, copy=True)
+    way = route(operands)
     if way is EAGER:
-        if needs_gradients(x, weight, bias):
-            y = _apply_eager(x, weight, bias, norm)
-        else:
-            y = run_forward(x, weight, bias, norm)[0]
-    elif way is TRACED:
-        y = _traced(x, weight, bias, norm)
-    else:
-        y = plain(x, weight, bias, norm)
-    return y if y.dtype is norm.dtype else y.to(norm.dtype)
+        if needs_gradients(operands):
+            return _apply_eager(*operands, (norm, activation, dtype))
+        return run_forward(operands, norm, activation, dtype, False)[0]
+    if way is TRACED:
+        return _traced(operands, norm, activation, dtype)
+    return plain(operands, norm, activation)
+
+
+def masks(operands: Operands, activation: Activation) -> bool:
+    """Whether backward can do with a bit per element in place of post_add."""
+    return operands[6] is not None and _activations.needs_only_sign(activation.kind)
 
 
 def run_forward(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    operands: Operands,
     norm: ChannelNorm,
+    activation: Activation,
+    dtype: torch.dtype,
+    masked: bool,
     gathered: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Returns y, in x's dtype or float32, and the statistics."""
-    groups, across_batch, eps, dtype, running = norm
+) -> tuple[Any, ...]:
+    """Returns y, the statistics, the slots' moments and the mask."""
+    groups, across_batch, eps, running = norm
     mean, variance, frozen, momentum, batches = running or (None, None, False, 0.0, None)
-    tensors = (x, weight, bias, mean, variance, batches, gathered)
-    options = (groups, across_batch, frozen, momentum, eps, dtype is not x.dtype)
-    return call(_forward, *tensors, *options)
+    options = (groups, across_batch, frozen, *activation, eps, dtype, masked)
+    return call(_forward, *operands, mean, variance, *options, momentum, batches, gathered)
 
 
-def plain_gradients(
-    ctx: Any, dy: Tensor, gather: _reference.Gather | None = None
-) -> tuple[Tensor | None, ...]:
-    x, weight, statistics = ctx.saved_tensors
-    groups, across_batch, frozen = ctx.options
-    if frozen:
-        centred = _reference.centre_on(x, statistics[0, :, 0], statistics[0, :, 3])
-    else:
-        centred = _reference.centre(x, groups, across_batch, gather)
-    gradients = _reference.channel_norm_backward(
-        dy, centred, weight, ctx.eps, across_batch, frozen, gather
+def save(
+    ctx: Any, operands: Operands, kept: Operands, options: tuple[Any, ...], eps: float
+) -> None:
+    """`kept` is what forward returned besides y. The options are those of the backward operator,
+    from `groups` to `slope`."""
+    x, weight, bias, pre_bias, scale, shift, post_add = operands
+    activated = options[3] != 0
+    recomputes = activated and kept[2] is None
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    bias = bias if recomputes or scale is not None else None
+    post_add = post_add if recomputes else None
+    ctx.save_for_backward(x, weight, bias, pre_bias, scale, shift, post_add, *kept)
+    ctx.options = options
+    ctx.eps = eps
+
+
+def gradients(
+    ctx: Any, dy: Tensor, saved: Operands, sums: tuple[Any, Any] = (None, None)
+) -> Gradients:
+    dx, dweight, dbias, dpre_bias, dscale, dshift, dpost_add = ctx.needs_input_grad[:7]
+    passes_on = dpost_add and ctx.options[3] == 0
+    needs = (dx, dweight, ctx.bias_dtype if dbias else None, dpre_bias, dscale, dshift)
+    found = call(_backward, dy, *saved, *ctx.options, *needs, dpost_add and not passes_on, *sums)
+    return (*found[:6], dy) if passes_on else found
+
+
+def _gate(dy: Tensor, x: Tensor, mask: Tensor, slope: float) -> Tensor:
+    bits = mask.unsqueeze(1) >> torch.arange(32, dtype=mask.dtype, device=mask.device) & 1
+    strides = empty_like_channel_input(x, x.dtype).stride()
+    return torch.where(bits.bool().as_strided(x.shape, strides), dy, dy * slope if slope else 0)
+
+
+def plain_gradients(ctx: Any, dy: Tensor, gather: _reference.Gather | None = None) -> Gradients:
+    x, weight, bias, *modifiers, post_add, statistics, _, mask = ctx.saved_tensors
+    groups, across_batch, frozen, kind, slope = ctx.options
+    if mask is not None:
+        dy, kind = _gate(dy.to(torch.float32), x, mask, slope), 0
+    running = Running(statistics[0, :, 0], statistics[0, :, 3], True, 0.0) if frozen else None
+    norm = ChannelNorm(groups, across_batch, ctx.eps, running)
+    bias = bias_or_zeros(bias, ctx.bias_dtype, x, x.shape[1])
+    *needs, needs_post_add = ctx.needs_input_grad[:7]
+    found = through_formula(
+        lambda *operands: plain(operands, norm, Activation(kind, slope), gather),
+        (x, weight, bias, *modifiers, post_add),
+        (*needs, needs_post_add and kind != 0),
+        dy,
     )
-    return in_own_dtypes(ctx, x, gradients)
+    return (*found[:6], dy) if needs_post_add and kind == 0 else found
 
 
-def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, dy: Tensor) -> Gradients:
     if differentiated_again():
         return plain_gradients(ctx, dy)
-    needs = (ctx.needs_input_grad[0], *wanted_dtypes(ctx), False)
-    return call(_backward, dy, *ctx.saved_tensors, None, *ctx.options, *needs)[:3]
+    return gradients(ctx, dy, ctx.saved_tensors)
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: ChannelNorm
-    ) -> Tensor:
-        y, statistics = run_forward(x, weight, bias, norm)
-        frozen = norm.running is not None and norm.running.frozen
-        save(ctx, (x, weight, bias), statistics, (norm.groups, norm.across_batch, frozen), norm.eps)
-        return y
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        operands, (norm, activation, dtype) = inputs[:7], inputs[7]
+        results = run_forward(operands, norm, activation, dtype, masks(operands, activation))
+        groups, across_batch, eps, running = norm
+        options = (groups, across_batch, running is not None and running.frozen, *activation)
+        save(ctx, operands, results[1:], options, eps)
+        return results[0]
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
         return (*_gradients(ctx, dy), None)
 
 
 _apply_eager = direct_apply(_Eager)
 
 
-def _save_traced(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, mean, _, groups, across_batch, eps, _ = inputs
-    ctx.mark_non_differentiable(output[1])
-    save(ctx, (x, weight, bias), output[1], (groups, across_batch, mean is not None), eps)
+def _save_traced(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    ctx.mark_non_differentiable(*(each for each in output[1:] if each is not None))
+    save(ctx, inputs[:7], output[1:], inputs[9:14], inputs[14])
 
 
-def _backward_traced(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return _gradients(ctx, dy) + (None,) * 6
+def _backward_traced(ctx: Any, dy: Tensor, *_: Any) -> Gradients:
+    return _gradients(ctx, dy) + (None,) * 10
 
 
 torch.library.register_autograd(
@@ -125,12 +167,14 @@ torch.library.register_autograd(
 )
 
 
-def _traced(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: ChannelNorm) -> Tensor:
-    groups, across_batch, eps, dtype, running = norm
+def _traced(
+    operands: Operands, norm: ChannelNorm, activation: Activation, dtype: torch.dtype
+) -> Tensor:
+    x, (groups, across_batch, eps, running) = operands[0], norm
     given = (running.mean, running.variance) if running and running.frozen else (None, None)
-    y, statistics = _pure_forward(
-        x, weight, bias, *given, groups, across_batch, eps, dtype is not x.dtype
-    )
+    masked = masks(operands, activation) and needs_gradients(operands)
+    options = (groups, across_batch, given[0] is not None, *activation, eps, dtype, masked)
+    y, statistics, _, _ = _pure_forward(*operands, *given, *options)
     if running and not running.frozen and x.numel() > 0:
         count = x.numel() // (statistics.shape[0] * groups)
         _update(running, statistics[..., 0], statistics[..., 3], count)
@@ -138,12 +182,13 @@ def _traced(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Channel
 
 
 def plain(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    operands: Operands,
     norm: ChannelNorm,
+    activation: Activation,
     gather: _reference.Gather | None = None,
 ) -> Tensor:
+    x, weight, bias, pre_bias, scale, shift, post_add = operands
+    x = _reference.add_before(x, pre_bias, 0)
     running = norm.running
     if running and running.frozen:
         centred = _reference.centre_on(x, running.mean, running.variance)
@@ -151,7 +196,8 @@ def plain(
         centred = _reference.centre(x, norm.groups, norm.across_batch, gather)
         if running and (gather or x.numel() > 0):
             _update(running, centred.mean.flatten(1), centred.variance.flatten(1), centred.values)
-    return _reference.channel_norm(centred, weight, bias, norm.eps)
+    y = _reference.channel_norm(centred, weight, bias, norm.eps)
+    return _reference.finish(y, scale, shift, post_add, activation, 0)
 
 
 def _update(running: Running, mean: Tensor, variance: Tensor, count: Tensor | int) -> None:

@@ -1,5 +1,6 @@
-"""What every norm's autograd rule is made of. The first three inputs are x, weight and bias."""
+"""What every norm's autograd rule is made of."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -7,41 +8,39 @@ from torch import Tensor
 
 from fastnorm._ops.route import transformed
 
-
-def needs_gradients(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        x.requires_grad
-        or (weight is not None and weight.requires_grad)
-        or (bias is not None and bias.requires_grad)
-    )
+Gradients = tuple[Tensor | None, ...]
 
 
-def save(
-    ctx: Any,
-    inputs: tuple[Tensor, Tensor | None, Tensor | None],
-    statistics: Tensor,
-    options: tuple[Any, ...],
-    eps: float,
-) -> None:
-    """`options` are what the backward operator needs to know of the norm."""
-    x, weight, bias = inputs
-    ctx.save_for_backward(x, weight, statistics)
-    ctx.options = options
-    ctx.eps = eps
-    ctx.dtypes = (None if weight is None else weight.dtype, None if bias is None else bias.dtype)
-
-
-def wanted_dtypes(ctx: Any) -> tuple[torch.dtype | None, torch.dtype | None]:
-    """How the backward operator is asked for the gradients of weight and bias."""
-    needs = ctx.needs_input_grad
-    return ctx.dtypes[0] if needs[1] else None, ctx.dtypes[1] if needs[2] else None
+def needs_gradients(operands: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in operands:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def differentiated_again() -> bool:
     return torch.is_grad_enabled() or transformed()
 
 
-def in_own_dtypes(ctx: Any, x: Tensor, gradients: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
-    """The plain formulas' gradients, as autograd asked for them."""
-    dtypes = (x.dtype if ctx.needs_input_grad[0] else None, *wanted_dtypes(ctx))
-    return tuple(g.to(dtype) if dtype else None for g, dtype in zip(gradients, dtypes, strict=True))
+def bias_or_zeros(kept: Tensor | None, dtype: torch.dtype | None, x: Tensor, length: int) -> Any:
+    """Where the bias was not kept, no gradient depends on its value."""
+    if kept is not None or dtype is None:
+        return kept
+    return torch.zeros(length, dtype=dtype, device=x.device, requires_grad=True)
+
+
+def through_formula(
+    formula: Callable[..., Tensor], operands: Sequence[Any], needs: Sequence[bool], dy: Tensor
+) -> Gradients:
+    """The operands' gradients by way of plain operations, which can be differentiated in turn."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # An alias stops the gradient at its operand, even if that was computed from another.
+        aliases = [t.view_as(t) if need else t for t, need in zip(operands, needs, strict=True)]
+        y = formula(*aliases)
+    wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need]
+    found = iter(
+        torch.autograd.grad(y, wanted, dy.to(y.dtype), create_graph=again) if wanted else ()
+    )
+    return tuple(next(found) if need else None for need in needs)

@@ -1,17 +1,19 @@
 """Layer and RMS norm on checked arguments: one call, with its gradients."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastnorm import _reference
+from fastnorm._activations import Activation
 from fastnorm._ops.gradients import (
+    Gradients,
+    bias_or_zeros,
     differentiated_again,
-    in_own_dtypes,
     needs_gradients,
-    save,
-    wanted_dtypes,
+    through_formula,
 )
 from fastnorm._ops.route import EAGER, TRACED, call, direct_apply, route
 from fastnorm._ops.schemas import library, ops
@@ -22,66 +24,112 @@ _backward = ops.layer_norm_backward.default
 
 CHANNELS = 0
 
+# x, weight, bias, scale, shift and residual. Weight and bias are flat, and scale and shift are
+# [1 or sets, width]. The residual has x's dtype, or any beside a float32 x.
+Operands = tuple[Any, ...]
+
 
 class LayerNorm(NamedTuple):
     dimensions: int  # how many trailing ones are normalized, or CHANNELS for dimension 1
     centred: bool
+    weight_offset: float
     eps: float
-    dtype: torch.dtype  # of the result
 
 
-def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: LayerNorm) -> Tensor:
-    """Weight and bias are flat."""
-    dimensions, centred, eps, dtype = norm
-    options = (dimensions, centred, eps, dtype is not x.dtype)
-    way = route(x)
+def layer_norm(
+    operands: Operands, norm: LayerNorm, activation: Activation, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """Returns y and the total. The reference path may return a wider dtype."""
+    options = (*norm[:3], *activation, norm.eps, dtype)
+    way = route(operands)
     if way is EAGER:
-        if needs_gradients(x, weight, bias):
-            y = _apply_eager(x, weight, bias, options)
-        else:
-            y = call(_forward, x, weight, bias, *options)[0]
+        if needs_gradients(operands):
+            results = _apply_eager(*operands, options)
+            return (results, None) if operands[5] is None else results
+        y, _, total = call(_forward, *operands, *options)
     elif way is TRACED:
-        y = _traced_forward(x, weight, bias, *options)[0]
+        y, _, total = _traced_forward(*operands, *options)
     else:
-        y = _reference.layer_norm(x, weight, bias, dimensions, centred, eps)
-    return y if y.dtype is dtype else y.to(dtype)
+        x, *parameters, residual = operands
+        total = None if residual is None else (x + residual).contiguous()
+        y = _plain((x if total is None else total, *parameters), options)
+    return y, total
 
 
-def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _plain(operands: Operands, options: tuple[Any, ...]) -> Tensor:
+    x, weight, bias, scale, shift = operands
+    dimensions, centred, weight_offset, kind, slope, eps, _ = options
+    y = _reference.layer_norm(x, weight, bias, dimensions, centred, weight_offset, eps)
+    modifiers = [each for each in (scale, shift) if each is not None]
+    if modifiers:
+        y = y.reshape(max(each.shape[0] for each in modifiers), -1, modifiers[0].shape[1])
+        scale, shift = (None if each is None else each.unsqueeze(1) for each in (scale, shift))
+    y = _reference.finish(y, scale, shift, None, Activation(kind, slope), 1)
+    return y.reshape(x.shape) if modifiers else y
+
+
+def _save(
+    ctx: Any, operands: Operands, statistics: Tensor, total: Tensor | None, options: tuple[Any, ...]
+) -> None:
+    x, weight, bias, scale, shift, residual = operands
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.residual_dtype = None
+    if residual is not None:
+        ctx.set_materialize_grads(False)
+        ctx.residual_dtype = None if residual.dtype is x.dtype else residual.dtype
+    bias = bias if options[3] != 0 or scale is not None else None
+    ctx.save_for_backward(x if total is None else total, weight, bias, scale, shift, statistics)
+    ctx.options = options
+
+
+def _plain_gradients(ctx: Any, dy: Tensor, dtotal: Tensor | None, needs: list[bool]) -> Gradients:
+    x, weight, bias, scale, shift, _ = ctx.saved_tensors
+    dimensions = ctx.options[0]
+    width = math.prod(x.shape[-dimensions:]) if dimensions else x.shape[1]
+    operands = (x, weight, bias_or_zeros(bias, ctx.bias_dtype, x, width), scale, shift)
+    dx, *others = through_formula(lambda *given: _plain(given, ctx.options), operands, needs, dy)
+    return (dx if dtotal is None or dx is None else dx + dtotal, *others, None)
+
+
+def _gradients(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> Gradients:
+    if dy is None:
+        return dtotal, None, None, None, None, dtotal
+    needs_x, dweight, dbias, dscale, dshift, needs_residual = ctx.needs_input_grad[:6]
+    dx = needs_x or needs_residual
     if differentiated_again():
-        x, weight, _ = ctx.saved_tensors
-        dimensions, centred = ctx.options
-        gradients = _reference.layer_norm_backward(dy, x, weight, dimensions, centred, ctx.eps)
-        return in_own_dtypes(ctx, x, gradients)
-    needs = (ctx.needs_input_grad[0], *wanted_dtypes(ctx))
-    return call(_backward, dy, *ctx.saved_tensors, *ctx.options, *needs)
+        found = _plain_gradients(ctx, dy, dtotal, [dx, dweight, dbias, dscale, dshift])
+    else:
+        needs = (dx, dweight, ctx.bias_dtype if dbias else None, dscale, dshift)
+        narrow = ctx.residual_dtype if needs_residual else None
+        tensors = (dy, dtotal if dx else None, *ctx.saved_tensors)
+        found = call(_backward, *tensors, *ctx.options[:5], *needs, narrow)
+    return (*found[:5], found[0]) if needs_residual and found[5] is None else found
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, options: tuple[Any, ...]
-    ) -> Tensor:
-        y, statistics = call(_forward, x, weight, bias, *options)
-        save(ctx, (x, weight, bias), statistics, options[:2], options[2])
-        return y
+    def forward(ctx: Any, *inputs: Any) -> Tensor | tuple[Tensor, Tensor]:
+        operands, options = inputs[:6], inputs[6]
+        y, statistics, total = call(_forward, *operands, *options)
+        _save(ctx, operands, statistics, total, options)
+        return y if total is None else (y, total)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return (*_gradients(ctx, dy), None)
+    def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None) -> Gradients:
+        return (*_gradients(ctx, dy, dtotal), None)
 
 
 _apply_eager = direct_apply(_Eager)
 
 
-def _save_traced(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, dimensions, centred, eps, _ = inputs
-    ctx.mark_non_differentiable(output[1])
-    save(ctx, (x, weight, bias), output[1], (dimensions, centred), eps)
+def _save_traced(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    _, statistics, total = output
+    ctx.mark_non_differentiable(statistics)
+    _save(ctx, inputs[:6], statistics, total, inputs[6:])
 
 
-def _backward_traced(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return _gradients(ctx, dy) + (None,) * 4
+def _backward_traced(ctx: Any, dy: Tensor | None, _: Any, dtotal: Tensor | None) -> Gradients:
+    return _gradients(ctx, dy, dtotal) + (None,) * 7
 
 
 torch.library.register_autograd(

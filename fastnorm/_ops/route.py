@@ -1,6 +1,6 @@
 """Chooses, per call, the cheapest implementation that whatever is watching can understand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,16 +24,18 @@ def transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def route(x: Tensor) -> str:
+def route(operands: Sequence[Any]) -> str:
+    x = operands[0]
     if x.dtype is torch.float64 or transformed():
         return REFERENCE
     if not (x.is_cpu and _native.cpu_problem is None) and not _native.has_kernels(x.device):
         return REFERENCE
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
         return TRACED
-    if type(x).__torch_dispatch__ is not _PLAIN_DISPATCH or torch._C._is_tracing():
-        return REFERENCE
-    return EAGER
+    for tensor in operands:
+        if tensor is not None and type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+            return REFERENCE
+    return REFERENCE if torch._C._is_tracing() else EAGER
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -4,33 +4,60 @@
 """
 
 import math
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_LAYER_NORM = (
-    "(Tensor x, Tensor? weight, Tensor? bias, int dimensions, bool centred, float eps, "
-    "bool float_output) -> (Tensor, Tensor)"
+_AFFINE = "Tensor x, Tensor? weight, Tensor? bias"
+_MODULATION = "Tensor? scale, Tensor? shift"
+_ACTIVATION = "int activation, float slope"
+_CHANNEL_OPERANDS = f"{_AFFINE}, Tensor? pre_bias, {_MODULATION}, Tensor? post_add"
+_CHANNEL_OPTIONS = f"SymInt groups, bool across_batch, bool frozen, {_ACTIVATION}"
+_CHANNEL_FORWARD = f"{_CHANNEL_OPTIONS}, float eps, ScalarType dtype, bool masks"
+_LAYER_OPTIONS = f"int dimensions, bool centred, float weight_offset, {_ACTIVATION}"
+_NEEDS = "bool needs_dx, bool needs_dweight, ScalarType? dbias_dtype"
+
+
+def _schema(arguments: str, results: int) -> str:
+    return f"({arguments}) -> ({', '.join(['Tensor'] * results)})"
+
+
+_LAYER_NORM = _schema(
+    f"{_AFFINE}, {_MODULATION}, Tensor? residual, {_LAYER_OPTIONS}, float eps, ScalarType dtype", 3
 )
 
 SCHEMAS = {
-    "channel_norm": "(Tensor x, Tensor? weight, Tensor? bias, Tensor? running_mean, "
-    "Tensor? running_var, SymInt groups, bool across_batch, float eps, bool float_output) "
-    "-> (Tensor, Tensor)",
-    "channel_norm_": "(Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
-    "Tensor(b!)? running_var, Tensor? batches, Tensor? gathered, SymInt groups, bool across_batch, "
-    "bool frozen, float momentum, float eps, bool float_output) -> (Tensor, Tensor)",
-    "channel_moments": "(Tensor x, SymInt groups) -> Tensor",
-    "channel_norm_backward": "(Tensor dy, Tensor x, Tensor? weight, Tensor statistics, "
-    "Tensor? total_sums, SymInt groups, bool across_batch, bool frozen, bool needs_dx, "
-    "ScalarType? dweight_dtype, ScalarType? dbias_dtype, bool needs_local_sums) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "channel_norm": _schema(
+        f"{_CHANNEL_OPERANDS}, Tensor? running_mean, Tensor? running_var, {_CHANNEL_FORWARD}", 4
+    ),
+    "channel_norm_": _schema(
+        f"{_CHANNEL_OPERANDS}, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+        f"{_CHANNEL_FORWARD}, float momentum, Tensor? batches, Tensor? gathered",
+        4,
+    ),
+    "channel_moments": _schema(f"Tensor x, Tensor? pre_bias, {_MODULATION}, SymInt groups", 2),
+    "channel_sums": _schema(
+        f"Tensor dy, {_CHANNEL_OPERANDS}, Tensor statistics, Tensor? mask, SymInt groups, "
+        f"{_ACTIVATION}",
+        2,
+    ),
+    "channel_norm_backward": _schema(
+        f"Tensor dy, {_CHANNEL_OPERANDS}, Tensor statistics, Tensor? slot_moments, Tensor? mask, "
+        f"{_CHANNEL_OPTIONS}, {_NEEDS}, bool needs_dpre_bias, bool needs_dscale, "
+        "bool needs_dshift, bool needs_dpost_add, Tensor? slot_sums, Tensor? total_sums",
+        7,
+    ),
     "layer_norm": _LAYER_NORM,
     "layer_norm_eager": _LAYER_NORM,
-    "layer_norm_backward": "(Tensor dy, Tensor x, Tensor? weight, Tensor statistics, "
-    "int dimensions, bool centred, bool needs_dx, ScalarType? dweight_dtype, "
-    "ScalarType? dbias_dtype) -> (Tensor, Tensor, Tensor)",
+    "layer_norm_backward": _schema(
+        f"Tensor dy, Tensor? dtotal, {_AFFINE}, {_MODULATION}, Tensor statistics, "
+        f"{_LAYER_OPTIONS}, {_NEEDS}, bool needs_dscale, bool needs_dshift, "
+        "ScalarType? dresidual_dtype",
+        6,
+    ),
 }
 
 library = torch.library.Library("fastnorm", "DEF")
@@ -40,7 +67,7 @@ for _name, _schema in SCHEMAS.items():
 ops: Any = torch.ops.fastnorm
 
 
-def _empty_like_channel_input(x: Tensor, dtype: torch.dtype) -> Tensor:
+def empty_like_channel_input(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Follows dense_channel_strides in csrc/bindings/layouts.cpp."""
     sizes, strides = x.shape, x.stride()
     positions = range(2, x.dim())
@@ -55,63 +82,102 @@ def _empty_like_channel_input(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty_strided(sizes, strides, dtype=dtype) if same else dense
 
 
-def _channel_results(
-    x: Tensor, groups: int, across_batch: bool, float_output: bool
-) -> tuple[Tensor, Tensor]:
-    y = _empty_like_channel_input(x, torch.float32 if float_output else x.dtype)
-    return y, x.new_empty((1 if across_batch else x.shape[0], groups, 4), dtype=torch.float32)
+def _fake(*names: str) -> Callable[[Callable[[Any], Any]], None]:
+    """Registers a function that is given the operator's arguments as attributes."""
+
+    def register(function: Callable[[Any], Any], name: str) -> None:
+        keys = [argument.name for argument in getattr(ops, name).default._schema.arguments]
+
+        def fake(*values: Any) -> Any:
+            return function(SimpleNamespace(**dict(zip(keys, values, strict=True))))
+
+        torch.library.register_fake(f"fastnorm::{name}", fake, lib=library)
+
+    def decorate(function: Callable[[Any], Any]) -> None:
+        for name in names:
+            register(function, name)
+
+    return decorate
 
 
-@torch.library.register_fake("fastnorm::channel_norm", lib=library)
-def _(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *_, groups, across_batch, _eps, float_output = arguments
-    return _channel_results(x, groups, across_batch, float_output)
+def _records(x: Tensor, *sizes: int) -> Tensor:
+    return x.new_empty(sizes, dtype=torch.float32)
 
 
-@torch.library.register_fake("fastnorm::channel_norm_", lib=library)
-def _(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *_, groups, across_batch, _frozen, _momentum, _eps, float_output = arguments
-    return _channel_results(x, groups, across_batch, float_output)
+def _gradient(tensor: Tensor, needed: bool) -> Tensor | None:
+    return tensor.new_empty(tensor.shape) if needed else None
 
 
-@torch.library.register_fake("fastnorm::channel_moments", lib=library)
-def _(x: Tensor, groups: int) -> Tensor:
-    return x.new_empty((groups, 4), dtype=torch.float32)
+def _slots(call: Any, across_batch: bool) -> int:
+    modifiers = (call.pre_bias, call.scale, call.shift)
+    shared = across_batch and not any(each is not None and each.shape[0] > 1 for each in modifiers)
+    return call.x.shape[1] * (1 if shared else call.x.shape[0])
 
 
-@torch.library.register_fake("fastnorm::channel_norm_backward", lib=library)
-def _(dy: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
-    *_, needs_dx, dweight_dtype, dbias_dtype, needs_local_sums = arguments
-    channels = x.shape[1]
+@_fake("channel_norm", "channel_norm_")
+def _(call: Any) -> tuple[Tensor | None, ...]:
+    x = call.x
+    by_slot = call.pre_bias is not None and not call.frozen and vars(call).get("gathered") is None
     return (
-        _empty_like_channel_input(x, x.dtype) if needs_dx else None,
-        x.new_empty(channels, dtype=dweight_dtype) if dweight_dtype else None,
-        x.new_empty(channels, dtype=dbias_dtype) if dbias_dtype else None,
-        x.new_empty((channels + 1, 2), dtype=torch.float32) if needs_local_sums else None,
+        empty_like_channel_input(x, call.dtype),
+        _records(x, 1 if call.across_batch else x.shape[0], call.groups, 4),
+        _records(x, _slots(call, call.across_batch), 4) if by_slot else None,
+        x.new_empty((x.numel() + 31) // 32, dtype=torch.int32) if call.masks else None,
     )
 
 
-def _empty_like_layer_input(x: Tensor, dimensions: int, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(x.shape, dtype=dtype) if dimensions else _empty_like_channel_input(x, dtype)
+@_fake("channel_moments")
+def _(call: Any) -> tuple[Tensor | None, ...]:
+    slot_moments = None if call.pre_bias is None else _records(call.x, _slots(call, True), 4)
+    return _records(call.x, call.groups, 4), slot_moments
 
 
-def _layer_results(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *_, dimensions, _centred, _eps, float_output = arguments
-    y = _empty_like_layer_input(x, dimensions, torch.float32 if float_output else x.dtype)
+@_fake("channel_sums")
+def _(call: Any) -> tuple[Tensor, Tensor]:
+    return _records(call.x, _slots(call, True), 2), _records(call.x, call.groups + 1, 2)
+
+
+@_fake("channel_norm_backward")
+def _(call: Any) -> tuple[Tensor | None, ...]:
+    x = call.x
+    return (
+        empty_like_channel_input(x, x.dtype) if call.needs_dx else None,
+        _gradient(call.weight, call.needs_dweight),
+        x.new_empty(x.shape[1], dtype=call.dbias_dtype) if call.dbias_dtype else None,
+        _gradient(call.pre_bias, call.needs_dpre_bias),
+        _gradient(call.scale, call.needs_dscale),
+        _gradient(call.shift, call.needs_dshift),
+        empty_like_channel_input(x, call.dy.dtype) if call.needs_dpost_add else None,
+    )
+
+
+def _empty_like_layer_input(call: Any, dtype: torch.dtype) -> Tensor:
+    x = call.x
+    return (
+        x.new_empty(x.shape, dtype=dtype) if call.dimensions else empty_like_channel_input(x, dtype)
+    )
+
+
+@_fake("layer_norm", "layer_norm_eager")
+def _(call: Any) -> tuple[Tensor | None, ...]:
+    x, dimensions = call.x, call.dimensions
     others = x.shape[:-dimensions] if dimensions else (x.shape[0], *x.shape[2:])
-    return y, x.new_empty((math.prod(others), 4), dtype=torch.float32)
+    return (
+        _empty_like_layer_input(call, call.dtype),
+        _records(x, math.prod(others), 4),
+        None if call.residual is None else _empty_like_layer_input(call, x.dtype),
+    )
 
 
-for _name in ("layer_norm", "layer_norm_eager"):
-    torch.library.register_fake(f"fastnorm::{_name}", _layer_results, lib=library)
-
-
-@torch.library.register_fake("fastnorm::layer_norm_backward", lib=library)
-def _(dy: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
-    *_, dimensions, _centred, needs_dx, dweight_dtype, dbias_dtype = arguments
+@_fake("layer_norm_backward")
+def _(call: Any) -> tuple[Tensor | None, ...]:
+    x, dimensions = call.x, call.dimensions
     width = math.prod(x.shape[-dimensions:]) if dimensions else x.shape[1]
     return (
-        _empty_like_layer_input(x, dimensions, x.dtype) if needs_dx else None,
-        x.new_empty(width, dtype=dweight_dtype) if dweight_dtype else None,
-        x.new_empty(width, dtype=dbias_dtype) if dbias_dtype else None,
+        _empty_like_layer_input(call, x.dtype) if call.needs_dx else None,
+        _gradient(call.weight, call.needs_dweight),
+        x.new_empty(width, dtype=call.dbias_dtype) if call.dbias_dtype else None,
+        _gradient(call.scale, call.needs_dscale),
+        _gradient(call.shift, call.needs_dshift),
+        _empty_like_layer_input(call, call.dresidual_dtype) if call.dresidual_dtype else None,
     )

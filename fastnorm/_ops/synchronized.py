@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from fastnorm._activations import Activation
 from fastnorm._ops import channel
-from fastnorm._ops.channel import ChannelNorm
-from fastnorm._ops.gradients import differentiated_again, save, wanted_dtypes
+from fastnorm._ops.channel import ChannelNorm, Operands
+from fastnorm._ops.gradients import Gradients, differentiated_again, needs_gradients
 from fastnorm._ops.route import REFERENCE, call, route
 from fastnorm._ops.schemas import ops
 from fastnorm._reference import Gather
 
 
 def synchronized_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: ChannelNorm, peers: Any
+    operands: Operands, norm: ChannelNorm, activation: Activation, dtype: torch.dtype, peers: Any
 ) -> Tensor:
-    if route(x) is REFERENCE:
-        y = channel.plain(x, weight, bias, norm, _differentiable_gather(peers))
-    else:
-        y = _Synchronized.apply(x, weight, bias, norm, peers)
-    return y.to(norm.dtype)
+    if route(operands) is REFERENCE:
+        return channel.plain(operands, norm, activation, _differentiable_gather(peers))
+    masked = channel.masks(operands, activation) and needs_gradients(operands)
+    return _Synchronized.apply(*operands, (norm, activation, dtype, masked), peers)
 
 
 def _gather(own: Tensor, peers: Any) -> Tensor:
@@ -38,39 +38,30 @@ def _gather(own: Tensor, peers: Any) -> Tensor:
 
 class _Synchronized(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        norm: ChannelNorm,
-        peers: Any,
-    ) -> Tensor:
-        gathered = _gather(call(ops.channel_moments, x, norm.groups), peers)
-        y, statistics = channel.run_forward(x, weight, bias, norm, gathered)
-        save(ctx, (x, weight, bias), statistics, (norm.groups, True, False), norm.eps)
-        ctx.peers = peers
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        operands, options, ctx.peers = inputs[:7], inputs[7], inputs[8]
+        norm, activation, dtype, masked = options
+        own, slot_moments = call(ops.channel_moments, operands[0], *operands[3:6], norm.groups)
+        gathered = _gather(own, ctx.peers)
+        y, statistics, _, mask = channel.run_forward(
+            operands, norm, activation, dtype, masked, gathered
+        )
+        kept = (statistics, slot_moments, mask)
+        channel.save(ctx, operands, kept, (norm.groups, True, False, *activation), norm.eps)
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
         if differentiated_again():
-            return (
-                *channel.plain_gradients(ctx, dy, _differentiable_gather(ctx.peers)),
-                None,
-                None,
-            )
+            gather = _differentiable_gather(ctx.peers)
+            return (*channel.plain_gradients(ctx, dy, gather), None, None)
         # The parameters' gradients stay this process's own: DistributedDataParallel averages them.
-        needs_dx = ctx.needs_input_grad[0]
-        tensors, backward = (dy, *ctx.saved_tensors), ops.channel_norm_backward
-        dtypes = wanted_dtypes(ctx)
-        dx, dweight, dbias, sums = call(
-            backward, *tensors, None, *ctx.options, False, *dtypes, needs_dx
-        )
-        if needs_dx:
-            distributed.all_reduce(sums, group=ctx.peers)
-            dx = call(backward, *tensors, sums, *ctx.options, True, None, None, False)[0]
-        return dx, dweight, dbias, None, None
+        saved, sums = ctx.saved_tensors, (None, None)
+        if ctx.needs_input_grad[0] or ctx.needs_input_grad[3]:  # x or pre_bias
+            groups, _, _, *activation = ctx.options
+            sums = call(ops.channel_sums, dy, *saved[:8], saved[9], groups, *activation)
+            distributed.all_reduce(sums[1], group=ctx.peers)
+        return (*channel.gradients(ctx, dy, saved, sums), None, None)
 
 
 class _AllReduce(torch.autograd.Function):

@@ -2,12 +2,13 @@ import torch
 from torch import Tensor, nn
 
 from fastnorm import _channel_calls
-from fastnorm._arguments import OutDtype
+from fastnorm._fusion import Fusion
+from fastnorm.modules._base import Norm
 from fastnorm.modules.batch import tracking_of
 
 
 # Not a _BatchNorm: tools that replace or fold those would take its statistics to be per channel.
-class AllNorm(nn.Module):
+class AllNorm(Norm):
     """Normalizes groups of channels, over the batch as well if `across_batch`.
 
     The default is one mean and variance for the whole tensor. `num_groups=num_channels` is
@@ -76,7 +77,7 @@ class AllNorm(nn.Module):
             if (tensor := getattr(self, name)) is not None:
                 nn.init.constant_(tensor, value)
 
-    def forward(self, input: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
+    def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         return _channel_calls.all_norm(
             input,
             self.num_groups,
@@ -85,7 +86,7 @@ class AllNorm(nn.Module):
             self.bias,
             self.eps,
             tracking_of(self),
-            out_dtype,
+            fusion,
         )
 
     def extra_repr(self) -> str:

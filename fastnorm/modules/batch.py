@@ -3,8 +3,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastnorm import _channel_calls
-from fastnorm._arguments import OutDtype
 from fastnorm._channel_calls import Tracking
+from fastnorm._fusion import Fusion
+from fastnorm.modules._base import Norm
 
 
 def tracking_of(module: Any) -> Tracking:
@@ -17,11 +18,11 @@ def tracking_of(module: Any) -> Tracking:
     return Tracking(mean, variance, True, module.momentum, module.num_batches_tracked)
 
 
-class _BatchNorm(nn.modules.batchnorm._BatchNorm):
-    def forward(self, input: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
+class _BatchNorm(Norm, nn.modules.batchnorm._BatchNorm):
+    def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         self._check_input_dim(input)
         return _channel_calls.batch_norm(
-            input, self.weight, self.bias, self.eps, tracking_of(self), out_dtype
+            input, self.weight, self.bias, self.eps, tracking_of(self), fusion
         )
 
 

@@ -3,14 +3,18 @@ import warnings
 from torch import Tensor, nn
 
 from fastnorm import functional
-from fastnorm._arguments import OutDtype
+from fastnorm._fusion import Fusion
+from fastnorm.modules._base import Norm
 
 
-class _InstanceNorm(nn.modules.instancenorm._InstanceNorm):
-    def forward(self, input: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
+class _InstanceNorm(Norm, nn.modules.instancenorm._InstanceNorm):
+    def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         self._check_input_dim(input)
         unbatched = input.dim() == self._get_no_batch_dim()
         batch = input.unsqueeze(0) if unbatched else input
+        if unbatched:
+            whole = (isinstance(t, Tensor) and t.dim() == input.dim() for t in fusion)
+            fusion = Fusion(*(t[None] if w else t for t, w in zip(fusion, whole, strict=True)))
         if batch.shape[1] != self.num_features:
             problem = (
                 f"input of shape {list(input.shape)} has {batch.shape[1]} channels, which does not "
@@ -28,7 +32,7 @@ class _InstanceNorm(nn.modules.instancenorm._InstanceNorm):
             self.training or not self.track_running_stats,
             0.0 if self.momentum is None else self.momentum,
             self.eps,
-            out_dtype=out_dtype,
+            **fusion._asdict(),
         )
         return y.squeeze(0) if unbatched else y
 

@@ -3,24 +3,25 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastnorm import functional
-from fastnorm._arguments import OutDtype
+from fastnorm._fusion import Fusion
+from fastnorm.modules._base import Norm, NormOfX
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(Norm, nn.LayerNorm):
     """`torch.nn.LayerNorm` on fastnorm's kernels."""
 
-    def forward(self, input: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
+    def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         return functional.layer_norm(
-            input, self.normalized_shape, self.weight, self.bias, self.eps, out_dtype=out_dtype
+            input, self.normalized_shape, self.weight, self.bias, self.eps, **fusion._asdict()
         )
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(NormOfX, nn.RMSNorm):
     """`torch.nn.RMSNorm` on fastnorm's kernels."""
 
-    def forward(self, x: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
+    def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         return functional.rms_norm(
-            x, self.normalized_shape, self.weight, self.eps, out_dtype=out_dtype
+            input, self.normalized_shape, self.weight, self.eps, **fusion._asdict()
         )
 
 
@@ -32,7 +33,7 @@ def _check_channels(input: Tensor, normalized_shape: tuple[int, ...]) -> None:
         )
 
 
-class LayerNorm2d(nn.LayerNorm):
+class LayerNorm2d(Norm, nn.LayerNorm):
     """Layer norm over the channels of an input of any rank from 3, in either layout.
 
     The arguments after `eps` are those of `torch.nn.LayerNorm`.
@@ -41,14 +42,12 @@ class LayerNorm2d(nn.LayerNorm):
     def __init__(self, num_channels: int, eps: float = 1e-5, *args: Any, **kwargs: Any) -> None:
         super().__init__(num_channels, eps, *args, **kwargs)
 
-    def forward(self, input: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
+    def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         _check_channels(input, self.normalized_shape)
-        return functional.layer_norm_2d(
-            input, self.weight, self.bias, self.eps, out_dtype=out_dtype
-        )
+        return functional.layer_norm_2d(input, self.weight, self.bias, self.eps, **fusion._asdict())
 
 
-class RMSNorm2d(nn.RMSNorm):
+class RMSNorm2d(NormOfX, nn.RMSNorm):
     """RMS norm over the channels of an input of any rank from 3, in either layout.
 
     The arguments after `eps` are those of `torch.nn.RMSNorm`.
@@ -59,6 +58,6 @@ class RMSNorm2d(nn.RMSNorm):
     ) -> None:
         super().__init__(num_channels, eps, *args, **kwargs)
 
-    def forward(self, x: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
-        _check_channels(x, self.normalized_shape)
-        return functional.rms_norm_2d(x, self.weight, self.eps, out_dtype=out_dtype)
+    def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
+        _check_channels(input, self.normalized_shape)
+        return functional.rms_norm_2d(input, self.weight, self.eps, **fusion._asdict())

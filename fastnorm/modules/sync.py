@@ -5,23 +5,24 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastnorm import _channel_calls
-from fastnorm._arguments import OutDtype
+from fastnorm._fusion import Fusion
+from fastnorm.modules._base import Norm
 from fastnorm.modules.batch import tracking_of
 
 _STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 
-class SyncBatchNorm(nn.SyncBatchNorm):
+class SyncBatchNorm(Norm, nn.SyncBatchNorm):
     """`torch.nn.SyncBatchNorm` with one collective in each direction, on CUDA and on the CPU.
 
     Processes may hold batches of different sizes, or empty ones.
     """
 
-    def forward(self, input: Tensor, *, out_dtype: OutDtype = None) -> Tensor:
+    def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         self._check_input_dim(input)
         self._check_non_zero_input_channels(input)
         return _channel_calls.batch_norm(
-            input, self.weight, self.bias, self.eps, tracking_of(self), out_dtype, self._peers()
+            input, self.weight, self.bias, self.eps, tracking_of(self), fusion, self._peers()
         )
 
     def _peers(self) -> Any:

@@ -6,6 +6,7 @@
 namespace fastnorm::cpu {
 using Register = float __attribute__((vector_size(32)));
 using Bits = uint32_t __attribute__((vector_size(32)));
+constexpr Bits kLaneIndices = {0, 1, 2, 3, 4, 5, 6, 7};
 }  // namespace fastnorm::cpu
 
 #include "cpu/simd/vec.h"
@@ -132,6 +133,13 @@ FASTNORM_INLINE Pair sums(Vec first, Vec second) {
   __m128 half = _mm256_castps256_ps128(woven) + _mm256_extractf128_ps(woven, 1);
   half += _mm_movehl_ps(half, half);
   return {half[0], half[1]};
+}
+
+FASTNORM_INLINE Register least(Register a, Register b) { return _mm256_min_ps(a, b); }
+FASTNORM_INLINE Register most(Register a, Register b) { return _mm256_max_ps(a, b); }
+
+FASTNORM_INLINE uint32_t positive_bits(Register v) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(v, Register{}, _CMP_NLE_UQ));
 }
 
 FASTNORM_INLINE void finish_streaming() { _mm_sfence(); }

@@ -1,11 +1,14 @@
-// AVX-512 F, BW, VL and DQ, and BF16 if enabled. See simd.h.
+// AVX-512 F, BW, VL and DQ, and BF16 where the processor has it. See simd.h.
 #pragma once
 
 #include <immintrin.h>
 
+#include "cpu/processor.h"
+
 namespace fastnorm::cpu {
 using Register = float __attribute__((vector_size(64)));
 using Bits = uint32_t __attribute__((vector_size(64)));
+constexpr Bits kLaneIndices = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 }  // namespace fastnorm::cpu
 
 #include "cpu/simd/vec.h"
@@ -13,12 +16,13 @@ using Bits = uint32_t __attribute__((vector_size(64)));
 namespace fastnorm::cpu {
 
 struct First {
+  int count;
   __mmask32 mask;
   __mmask16 low;
   __mmask16 high;
 
   FASTNORM_INLINE explicit First(int64_t count)
-      : mask((1u << count) - 1), low(mask), high(mask >> 16) {}
+      : count(static_cast<int>(count)), mask((1u << count) - 1), low(mask), high(mask >> 16) {}
 };
 
 FASTNORM_INLINE Vec load(const float* p, All) {
@@ -66,8 +70,6 @@ FASTNORM_INLINE void store(Half* p, Vec v, First lanes) {
   _mm256_mask_storeu_epi16(p + 16, lanes.high, to_halves(v.high));
 }
 
-constexpr Bits kLaneIndices = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-
 // One permutation per register moves each word into the upper half of its lane.
 FASTNORM_INLINE Vec from_bfloat16(__m512i words) {
   constexpr __mmask32 kUpperHalves = 0xaaaaaaaa;
@@ -76,14 +78,19 @@ FASTNORM_INLINE Vec from_bfloat16(__m512i words) {
   };
   return {spread(kLaneIndices), spread(kLaneIndices + 16)};
 }
+// One instruction does not justify a library of its own. It is volatile so that the compiler cannot
+// move it ahead of its test.
 FASTNORM_INLINE __m512i to_bfloat16(Vec v) {
-#ifdef __AVX512BF16__
-  return __m512i(_mm512_cvtne2ps_pbh(v.high, v.low));
-#else
+  if (__builtin_expect(converts_to_bfloat16, true)) {
+    __m512i words;
+    asm volatile("vcvtne2ps2bf16 %[low], %[high], %[words]"
+                 : [words] "=v"(words)
+                 : [low] "v"(v.low), [high] "v"(v.high));
+    return words;
+  }
   const Bits lower_halves = kLaneIndices * 4 + ((kLaneIndices * 4 + 2) << 16);
   return _mm512_permutex2var_epi16(__m512i(to_bfloat16_bits<Bits>(v.low)), __m512i(lower_halves),
                                    __m512i(to_bfloat16_bits<Bits>(v.high)));
-#endif
 }
 FASTNORM_INLINE Vec load(const BFloat16* p, All) { return from_bfloat16(_mm512_loadu_si512(p)); }
 FASTNORM_INLINE Vec load(const BFloat16* p, First lanes) {
@@ -108,6 +115,13 @@ FASTNORM_INLINE Pair sums(Vec first, Vec second) {
   __m128 quarter = _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
   quarter += _mm_movehl_ps(quarter, quarter);
   return {quarter[0], quarter[1]};
+}
+
+FASTNORM_INLINE Register least(Register a, Register b) { return _mm512_min_ps(a, b); }
+FASTNORM_INLINE Register most(Register a, Register b) { return _mm512_max_ps(a, b); }
+
+FASTNORM_INLINE uint32_t positive_bits(Register v) {
+  return _mm512_cmp_ps_mask(v, Register{}, _CMP_NLE_UQ);
 }
 
 FASTNORM_INLINE void finish_streaming() { _mm_sfence(); }

@@ -4,6 +4,7 @@
 namespace fastnorm::cpu {
 using Register = float __attribute__((vector_size(16)));
 using Bits = uint32_t __attribute__((vector_size(16)));
+constexpr Bits kLaneIndices = {0, 1, 2, 3};
 }  // namespace fastnorm::cpu
 
 #include "cpu/simd/vec.h"
@@ -78,13 +79,21 @@ void store(T* p, Vec v, First lanes) {
 }
 
 FASTNORM_INLINE Vec only(Vec v, First lanes) {
-  return {Bits{0, 1, 2, 3} < lanes.count ? v.low : Register{},
-          Bits{4, 5, 6, 7} < lanes.count ? v.high : Register{}};
+  return {kLaneIndices < lanes.count ? v.low : Register{},
+          kLaneIndices + 4 < lanes.count ? v.high : Register{}};
 }
 
 FASTNORM_INLINE Pair sums(Vec first, Vec second) {
   const Register a = first.low + first.high, b = second.low + second.high;
   return {(a[0] + a[2]) + (a[1] + a[3]), (b[0] + b[2]) + (b[1] + b[3])};
+}
+
+FASTNORM_INLINE Register least(Register a, Register b) { return a < b ? a : b; }
+FASTNORM_INLINE Register most(Register a, Register b) { return a > b ? a : b; }
+
+FASTNORM_INLINE uint32_t positive_bits(Register v) {
+  const Bits bits = v <= 0.0f ? Bits{} : 1u << kLaneIndices;
+  return (bits[0] | bits[1]) | (bits[2] | bits[3]);
 }
 
 // Streamed stores are ordinary ones here.

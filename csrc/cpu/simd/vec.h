@@ -31,7 +31,9 @@ struct Pair {
 };
 
 // Which lanes an access covers. Each instruction set adds `First`.
-struct All {};
+struct All {
+  static constexpr int count = kLanes;
+};
 
 // All, and stored past the caches. The address is aligned to the size of the access or to a line.
 struct Streamed : All {};

@@ -48,6 +48,16 @@ struct Site {
 
 void barrier(const char* file, int line);
 uint32_t shuffle(unsigned mask, uint32_t value, int source_lane, const char* file, int line);
+unsigned active_lanes(const char* file, int line);
+
+// Applies (word & keep) | set in one step.
+void atomic_bits(uint32_t* word, uint32_t keep, uint32_t set);
+
+__forceinline__ long long shuffle_wide(unsigned mask, long long value, int source_lane,
+                                       const char* file, int line) {
+  const uint64_t low = shuffle(mask, value, source_lane, file, line);
+  return uint64_t{shuffle(mask, value >> 32, source_lane, file, line)} << 32 | low;
+}
 
 template <class To, class From>
 __forceinline__ To reinterpret(From from) {
@@ -65,6 +75,11 @@ static constexpr const dim3& gridDim = simt::builtins.grid_size;
 #define __shfl_xor_sync(mask, value, distance)                                                 \
   __uint_as_float(::simt::shuffle(mask, __float_as_uint(value), threadIdx.x % 32 ^ (distance), \
                                   __FILE__, __LINE__))
+#define __shfl_sync(mask, value, lane) ::simt::shuffle_wide(mask, value, lane, __FILE__, __LINE__)
+#define __activemask() ::simt::active_lanes(__FILE__, __LINE__)
+
+__forceinline__ void atomicAnd(uint32_t* word, uint32_t bits) { simt::atomic_bits(word, bits, 0); }
+__forceinline__ void atomicOr(uint32_t* word, uint32_t bits) { simt::atomic_bits(word, ~0u, bits); }
 
 __forceinline__ float __uint_as_float(uint32_t bits) { return simt::reinterpret<float>(bits); }
 __forceinline__ uint32_t __float_as_uint(float value) { return simt::reinterpret<uint32_t>(value); }

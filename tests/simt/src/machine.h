@@ -33,7 +33,7 @@ struct Settings {
   int sampled_blocks;  // run only this many blocks of a launch and scale the counts; -1 for all
 };
 
-// The last write and read of two bytes, the smallest element.
+// The last write and read of two bytes, the smallest element, or of one byte of a mask.
 struct Cell {
   uint32_t write_time;
   uint32_t read_time;
@@ -74,7 +74,7 @@ struct Copy {
   size_t batch;
 };
 
-enum class State { ready, shuffling, at_barrier, at_cluster_barrier, done };
+enum class State { ready, converging, shuffling, at_barrier, at_cluster_barrier, done };
 
 struct Thread {
   Fiber fiber;

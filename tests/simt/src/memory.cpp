@@ -96,7 +96,10 @@ void check_global(const Thread& thread, uintptr_t address, size_t bytes, bool wr
   bool read_only = false;
   for (Buffer& buffer : machine.buffers) {
     if (address < buffer.begin || address + bytes > buffer.end) continue;
-    if (buffer.access != Access::read) {
+    if (buffer.access == Access::write_bits) {
+      check_cells(thread, buffer.shadow.as<Cell>() + (address - buffer.begin), 2 * bytes, write,
+                  {"global", machine.launch_time, 1, false});
+    } else if (buffer.access != Access::read) {
       const bool initialized =
           buffer.access == Access::update || machine.settings.sampled_blocks >= 0;
       check_cells(thread, buffer.shadow.as<Cell>() + (address - buffer.begin) / 2, bytes, write,
@@ -168,8 +171,32 @@ void* map_shared(void* address, unsigned rank) {
 
 void declare(const void* data, int64_t bytes, Access access) {
   const auto begin = reinterpret_cast<uintptr_t>(data);
-  const size_t shadow = access == Access::read ? 0 : (bytes + 1) / 2 * sizeof(Cell);
-  machine.buffers.push_back({begin, begin + bytes, access, Pages(shadow)});
+  const bool bits = access == Access::write_bits;
+  const size_t cells = access == Access::read ? 0 : bits ? bytes : (bytes + 1) / 2;
+  machine.buffers.push_back({begin, begin + bytes, access, Pages(cells * sizeof(Cell))});
+  // Single bits are not tracked, so any that stay unwritten are made to show.
+  if (bits && machine.settings.sampled_blocks < 0) memset(const_cast<void*>(data), 0xa5, bytes);
+}
+
+// Atomics may share a byte with each other but not with a plain store, just as reads may.
+__attribute__((noinline)) void atomic_bits(uint32_t* word, uint32_t keep, uint32_t set) {
+  const Paused paused;
+  const auto address = reinterpret_cast<uintptr_t>(word);
+  for (Buffer& buffer : machine.buffers) {
+    if (buffer.access != Access::write_bits || address < buffer.begin || address + 4 > buffer.end) {
+      continue;
+    }
+    if (address % 4 != 0) fault("misaligned access of 4 bytes");
+    for (int i = 0; i < 4; ++i) {
+      if (((~keep | set) >> 8 * i & 0xff) == 0) continue;
+      check_cells(paused.thread, buffer.shadow.as<Cell>() + (address - buffer.begin) + i, 2, false,
+                  {"global", machine.launch_time, 1, true});
+    }
+    *word = (*word & keep) | set;
+    const int lane = paused.thread.id % machine.block_threads % kWarp;
+    return record_access(__builtin_return_address(0), buffer, lane, address, true);
+  }
+  fault("out of bounds: atomic outside every mask of the call");
 }
 
 int64_t unwritten_bytes(const Buffer& buffer) {

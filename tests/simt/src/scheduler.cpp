@@ -79,9 +79,29 @@ bool exchange(Thread* lanes, int count) {
   return true;
 }
 
+// Tells the lanes that ask who else is there. Returns whether any did.
+bool converge(Thread* lanes, int count) {
+  bool any = false;
+  for (int i = 0; i < count; ++i) {
+    if (lanes[i].state != State::converging) continue;
+    unsigned together = 0;
+    for (int other = i; other < count; ++other) {
+      const bool here = lanes[other].state == State::converging;
+      if (here && same(lanes[other].site, lanes[i].site)) together |= 1u << other;
+    }
+    for (int other = i; other < count; ++other) {
+      if (!(together >> other & 1)) continue;
+      lanes[other].received = together;
+      lanes[other].state = State::ready;
+    }
+    any = true;
+  }
+  return any;
+}
+
 // Until every lane is at a barrier or done.
 bool run_warp(Thread* lanes, int count) {
-  for (bool shuffling = true; shuffling;) {
+  for (bool shuffling = true, converged = false; shuffling || converged;) {
     shuffling = false;
     for (int i = 0; i < count && machine.error.empty(); ++i) {
       if (lanes[i].state == State::ready) resume(lanes[i]);
@@ -89,6 +109,7 @@ bool run_warp(Thread* lanes, int count) {
     }
     count_warp_accesses();
     if (!machine.error.empty() || (shuffling && !exchange(lanes, count))) return false;
+    converged = converge(lanes, count);
   }
   return true;
 }
@@ -182,6 +203,12 @@ void barrier(const char* file, int line) { suspend(State::at_barrier, {file, lin
 
 void cluster_barrier(const char* file, int line) {
   suspend(State::at_cluster_barrier, {file, line});
+}
+
+unsigned active_lanes(const char* file, int line) {
+  Thread& thread = *current;
+  suspend(State::converging, {file, line});
+  return thread.received;
 }
 
 unsigned cluster_blocks() { return machine.cluster_blocks; }

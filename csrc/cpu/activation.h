@@ -1,0 +1,51 @@
+// The activations on vectors. `Result` is the type that the outcome will be rounded to.
+#pragma once
+
+#include "core/activation.h"
+#include "cpu/simd.h"
+
+namespace fastnorm::cpu {
+
+template <class Result>
+struct Math {
+  static constexpr bool kRough = sizeof(Result) == 2;
+
+  // 2^n times a minimax polynomial in the fraction, off by 1e-4 or 2e-7. The limits make n's
+  // exponent field that of zero or of infinity.
+  FASTNORM_INLINE Register exp2(Register x) const {
+    constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased integer in the low bits
+    x = at_most(most(x, Register{} - 127.0f), 128.0f);
+    const Register shifted = x + kRounder, fraction = x - (shifted - kRounder);
+    const Register rest =
+        kRough ? polynomial(fraction, 1.0f, 0.693282956f, 0.242211312f, 0.0550090217f)
+               : polynomial(fraction, 1.0f, 0.693146978f, 0.24022242f, 0.0555073375f,
+                            0.00967151667f, 0.00132647387f);
+    return rest * Register(Bits(shifted) << 23);
+  }
+
+  FASTNORM_INLINE Register reciprocal(Register x) const { return 1.0f / x; }
+  FASTNORM_INLINE Register abs(Register x) const { return Register(Bits(x) & 0x7fffffffu); }
+  FASTNORM_INLINE Register at_most(Register x, float limit) const {
+    return least(x, Register{} + limit);
+  }
+};
+
+template <class Result>
+FASTNORM_INLINE Vec activate(const Activation& activation, Vec z) {
+  with_activation(activation, [&](auto formulas) FASTNORM_LAMBDA {
+    z = {formulas.value(Math<Result>(), z.low), formulas.value(Math<Result>(), z.high)};
+  });
+  return z;
+}
+
+// The gradient of the activation's input z.
+template <class Result>
+FASTNORM_INLINE Vec pass_back(const Activation& activation, Vec z, Vec dy) {
+  with_activation(activation, [&](auto formulas) FASTNORM_LAMBDA {
+    dy = {formulas.gradient(Math<Result>(), z.low, dy.low),
+          formulas.gradient(Math<Result>(), z.high, dy.high)};
+  });
+  return dy;
+}
+
+}  // namespace fastnorm::cpu

@@ -1,0 +1,43 @@
+// Vectors to and from a mask (see ChannelProblem::mask_words), at any offset.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace fastnorm::cpu {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "masks are also written by the byte");
+
+// No other thread writes the bits of `own`. A word that reaches outside it may be shared.
+template <class Lanes>
+FASTNORM_INLINE void store_signs(uint32_t* mask, int64_t offset, Vec z, Lanes lanes, Range own) {
+  const uint32_t bits = positive_bits(z.low) | positive_bits(z.high) << kLanes / 2;
+  if (std::is_same_v<Lanes, All> && offset % 8 == 0) {
+    memcpy(reinterpret_cast<char*>(mask) + (offset >> 3), &bits, kLanes / 8);
+    return;
+  }
+  uint64_t covered = ((uint64_t{1} << lanes.count) - 1) << (offset & 31);
+  uint64_t set = uint64_t{bits} << (offset & 31) & covered;
+  for (int64_t word = offset >> 5; covered; ++word, covered >>= 32, set >>= 32) {
+    if (own.first <= 32 * word && 32 * (word + 1) <= own.end()) {
+      uint32_t old;
+      memcpy(&old, mask + word, sizeof(old));
+      mask[word] = (old & ~covered) | set;
+    } else {
+      __atomic_fetch_and(mask + word, ~covered, __ATOMIC_RELAXED);
+      __atomic_fetch_or(mask + word, set, __ATOMIC_RELAXED);
+    }
+  }
+}
+
+// 1 or -1 in each lane, which serves in place of the activation's input.
+template <class Lanes>
+FASTNORM_INLINE Vec load_signs(const uint32_t* mask, int64_t offset, Lanes lanes) {
+  const uint64_t words = mask[offset >> 5] | uint64_t{mask[(offset + lanes.count - 1) >> 5]} << 32;
+  const Bits bits = Bits{} + static_cast<uint32_t>(words >> (offset & 31));
+  const auto signs = [&](Bits lane) FASTNORM_LAMBDA {
+    return (bits & lane) == 0 ? Register{} - 1.0f : Register{} + 1.0f;
+  };
+  return {signs(1u << kLaneIndices), signs(1u << (kLaneIndices + kLanes / 2))};
+}
+
+}  // namespace fastnorm::cpu

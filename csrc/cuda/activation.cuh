@@ -1,0 +1,55 @@
+// The activations on a thread's values. `Result` is the type that the outcome will be rounded to.
+#pragma once
+
+#include <cmath>
+
+#include "core/activation.h"
+#include "cuda/memory.cuh"
+
+namespace fastnorm::cuda {
+
+// The special function unit's own operations, which are good to two units in the last place.
+template <class Result>
+struct Math {
+  static constexpr bool kRough = sizeof(Result) == 2;
+
+  FASTNORM_INLINE float exp2(float x) const {
+#ifdef __CUDA_ARCH__
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return exp2f(x);
+#endif
+  }
+
+  FASTNORM_INLINE float reciprocal(float x) const {
+#ifdef __CUDA_ARCH__
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return 1.0f / x;
+#endif
+  }
+
+  FASTNORM_INLINE float abs(float x) const { return fabsf(x); }
+  FASTNORM_INLINE float at_most(float x, float limit) const { return fminf(x, limit); }
+};
+
+template <class Result, int N>
+FASTNORM_DEVICE void activate(const Activation& activation, float (&z)[N]) {
+  with_activation(activation, [&](auto formulas) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) z[i] = formulas.value(Math<Result>(), z[i]);
+  });
+}
+
+// Turns dy into the gradient of the activation's input z.
+template <class Result, int N>
+FASTNORM_DEVICE void pass_back(const Activation& activation, const float (&z)[N], float (&dy)[N]) {
+  with_activation(activation, [&](auto formulas) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) dy[i] = formulas.gradient(Math<Result>(), z[i], dy[i]);
+  });
+}
+
+}  // namespace fastnorm::cuda

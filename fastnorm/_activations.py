@@ -1,0 +1,67 @@
+"""The activations that the kernels know: their names, modules and plain forms."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Activation(NamedTuple):
+    kind: int  # as numbered in csrc/core/activation.h
+    slope: float = 0.0  # of leaky_relu
+
+
+# In the order of their numbers, from 1.
+_PLAIN: dict[str, Callable[[Tensor, float], Tensor]] = {
+    # Stock's relu keeps its result for backward, which then could not be changed in place.
+    "relu": lambda z, _: functional.threshold(z, 0.0, 0.0),
+    "leaky_relu": lambda z, slope: functional.leaky_relu(z, slope),
+    "relu6": lambda z, _: functional.relu6(z),
+    "silu": lambda z, _: functional.silu(z),
+    "gelu": lambda z, _: functional.gelu(z),
+    "gelu_tanh": lambda z, _: functional.gelu(z, approximate="tanh"),
+    "hardswish": lambda z, _: functional.hardswish(z),
+}
+NAMES = tuple(_PLAIN)
+NONE = Activation(0)
+_NAMED = {
+    name: Activation(kind, 0.01 if name == "leaky_relu" else 0.0)
+    for kind, name in enumerate(NAMES, 1)
+}
+_MODULES = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.SiLU: "silu", nn.Hardswish: "hardswish"}
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def of_module(module: Any) -> Activation | None:
+    """None unless it is exactly one of stock's classes: a subclass may compute anything."""
+    kind = type(module)
+    if kind in _MODULES:
+        return _NAMED[_MODULES[kind]]
+    if kind is nn.LeakyReLU:
+        return Activation(_NAMED["leaky_relu"].kind, float(module.negative_slope))
+    if kind is nn.GELU and module.approximate in _GELUS:
+        return _NAMED[_GELUS[module.approximate]]
+    return None
+
+
+def parse(given: object) -> Activation:
+    if given is None:
+        return NONE
+    found = _NAMED.get(given) if isinstance(given, str) else of_module(given)
+    if found is None:
+        error = ValueError if isinstance(given, str | nn.Module) else TypeError
+        raise error(
+            f"activation is {given!r}, expected one of {', '.join(map(repr, NAMES))}, an instance "
+            "of the matching torch.nn class, or None"
+        )
+    return found
+
+
+def needs_only_sign(kind: int) -> bool:
+    """Whether the gradient depends only on whether the input is positive."""
+    return kind == 1 or kind == 2
+
+
+def apply(z: Tensor, kind: int, slope: float) -> Tensor:
+    return _PLAIN[NAMES[kind - 1]](z, slope) if kind else z
