@@ -59,6 +59,9 @@ CPU_FLAGS = [
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-wrapv",
+    "-O2",  # as fast as -O3 here, and quicker to compile
+    "-ftree-vectorize",
+    "-fvect-cost-model=dynamic",
 ]
 NVCC_FLAGS = ["-O3", "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
 
@@ -138,6 +141,7 @@ class Build(cpp_extension.BuildExtension):
     def run(self) -> None:
         if self.inplace:
             (ROOT / "fastnorm" / "_lib").mkdir(exist_ok=True)
+            self.run_command("egg_info")  # torch.compile finds its backends in the metadata
         super().run()
         folder = Path(self.get_ext_fullpath(extensions[0].name)).parent
         for found in folder.glob("*.so"):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bench import across_norms, fusion, speed, traffic
+from bench import across_norms, fusion, models, speed, traffic
 from bench.cases import DTYPES, LAYOUTS, Workload, cases, parse_fusion, parse_shape, workloads
 from bench.measure import WrongResultError
 from bench.norms import NORMS
@@ -37,13 +37,13 @@ def _parser() -> argparse.ArgumentParser:
         "python -m bench", description="Compares fastnorm with stock PyTorch and a memory copy."
     )
     add = parser.add_argument
-    add("command", nargs="?", choices=COMMANDS, default="speed", help="default: speed")
+    add("command", nargs="?", choices=[*COMMANDS, "models"], default="speed", help="default: speed")
     add("--json", type=_output, metavar="FILE", help="write every figure, and the hardware")
 
     add = parser.add_argument_group("what to run").add_argument
     add("--norm", nargs="+", choices=NORMS)
-    add("--dtype", nargs="+", choices=DTYPES, default=list(DTYPES))
-    add("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    add("--dtype", nargs="+", choices=DTYPES, help="default: all; for models float32")
+    add("--layout", nargs="+", choices=LAYOUTS, help="default: both; for models channels_last")
     add("--name", nargs="+", metavar="TEXT", help="only workloads whose name contains one of these")
     add("--shape", metavar="NxCxHxW", help="a shape of your own, in place of the workloads")
     add("--groups", type=_positive, help="for --shape; default: 32, or its divisor that fits")
@@ -109,8 +109,13 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     on_gpu = options.command != "traffic" and torch.cuda.is_available()
     options.device = options.device or ("cuda" if on_gpu else "cpu")
+    whole = options.command == "models"
+    options.dtype = options.dtype or (["float32"] if whole else list(DTYPES))
+    options.layout = options.layout or (["channels_last"] if whole else LAYOUTS)
     try:
         _check(options)
+        if whole:
+            return models.run(options)
         chosen = list(cases(_workloads(options), options.dtype, options.layout))
         if not chosen:
             raise ValueError("no workload matches these options")

@@ -30,6 +30,11 @@ def cpu_seconds(step: Step, repeats: int) -> float:
     objects are allocated beside it, as autograd does; a mean would charge the contestants for that
     cold memory, and not the floor."""
     step()  # the previous contestant has left other data in the caches
+    return cpu_seconds_cold(step, repeats)
+
+
+def cpu_seconds_cold(step: Step, repeats: int) -> float:
+    """For a step that is far larger than the caches."""
     best = math.inf
     for _ in range(repeats):
         start = time.perf_counter()

@@ -1,6 +1,9 @@
 """Fused normalization kernels for PyTorch, behind drop-in modules."""
 
-from fastnorm import functional
+from fastnorm import _interop, functional  # noqa: F401
+from fastnorm._convert.models import convert, revert
+from fastnorm._convert.recipes import register_recipe
+from fastnorm._convert.report import explain
 from fastnorm._version import __version__
 from fastnorm.modules.all import AllNorm
 from fastnorm.modules.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
@@ -26,5 +29,9 @@ __all__ = [
     "Sequential",
     "SyncBatchNorm",
     "__version__",
+    "convert",
+    "explain",
     "functional",
+    "register_recipe",
+    "revert",
 ]

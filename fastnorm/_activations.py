@@ -33,6 +33,10 @@ _MODULES = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.SiLU: "silu", nn.Hardswish: "
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
+def named(name: str) -> Activation:
+    return _NAMED[name]
+
+
 def of_module(module: Any) -> Activation | None:
     """None unless it is exactly one of stock's classes: a subclass may compute anything."""
     kind = type(module)
@@ -48,6 +52,8 @@ def of_module(module: Any) -> Activation | None:
 def parse(given: object) -> Activation:
     if given is None:
         return NONE
+    if isinstance(given, Activation):
+        return given
     found = _NAMED.get(given) if isinstance(given, str) else of_module(given)
     if found is None:
         error = ValueError if isinstance(given, str | nn.Module) else TypeError

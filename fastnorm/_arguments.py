@@ -106,10 +106,15 @@ def check_pair(
 def output_dtype(out_dtype: OutDtype, input: Tensor, default: torch.dtype) -> torch.dtype:
     if out_dtype is None:
         return default
-    if isinstance(out_dtype, torch.dtype) and out_dtype in _FLOATS:
-        return out_dtype
+    check_out_dtype(out_dtype)
+    return input.dtype if isinstance(out_dtype, str) else out_dtype
+
+
+def check_out_dtype(out_dtype: object) -> None:
+    if out_dtype is None or (isinstance(out_dtype, torch.dtype) and out_dtype in _FLOATS):
+        return
     if isinstance(out_dtype, str) and out_dtype == "input":
-        return input.dtype
+        return
     error = ValueError if isinstance(out_dtype, str | torch.dtype) else TypeError
     raise error(
         f"out_dtype is {out_dtype!r}, expected float32, float16, bfloat16, float64, 'input' or None"

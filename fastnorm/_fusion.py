@@ -180,6 +180,15 @@ def _fits_sets(fusion: Fusion, x: Tensor, dimensions: int) -> bool:
     return first is not None and second is not None and (first == second or first * second == 0)
 
 
+def is_fused_modifier(tensor: Tensor, x: Tensor, dimensions: int, across_batch: bool) -> bool:
+    """Whether the kernels take this one, of x's rank, in their own pass."""
+    if any(own != 1 and own != size for own, size in zip(tensor.shape, x.shape, strict=True)):
+        return False
+    if dimensions == CHANNELS:
+        return _fits_slots(tensor, x, across_batch)
+    return _set_dimensions(tensor, x, dimensions) is not None
+
+
 def layer_norm(
     input: Tensor,
     residual: Tensor | None,

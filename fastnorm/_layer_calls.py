@@ -1,13 +1,13 @@
 """Layer and RMS norm, from unchecked arguments. Each refuses what its stock namesake does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastnorm import _activations, _arguments, _fusion, _reference
+from fastnorm import _activations, _arguments, _fusion, _reference, _sharded
 from fastnorm._fusion import Fusion
 from fastnorm._ops.layer import CHANNELS, LayerNorm
 
@@ -15,7 +15,7 @@ from fastnorm._ops.layer import CHANNELS, LayerNorm
 Results = tuple[Tensor, Any]
 
 # Stock's RMS norm joined autocast's float32 operators after torch 2.11.
-_RMS_AUTOCASTS = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+RMS_AUTOCASTS = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 
 
 def _normalized(
@@ -53,18 +53,40 @@ def _flat(parameter: Tensor | None) -> Tensor | None:
     return parameter if parameter is None or parameter.dim() == 1 else parameter.flatten()
 
 
-def _around_nested(
-    norm: Callable[[Tensor], Tensor], input: Tensor, residual: Tensor | None, fusion: Fusion
+def _is_wrapped(input: Tensor) -> bool:
+    return _arguments.is_nested(input) or _sharded.is_sharded(input)
+
+
+def _of_wrapped(
+    input: Tensor,
+    residual: Tensor | None,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Any,
+    weight_offset: float,
+    fusion: Fusion,
+    centred: bool,
 ) -> Results:
-    """Nested tensors are left to stock's operations."""
-    x = total = input if residual is None else input + residual
-    y = norm(x if fusion.pre_bias is None else x + fusion.pre_bias)
+    """Of a nested tensor, by stock's operations, or of a DTensor. Nothing is fused."""
+
+    def local(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        plain = Fusion(None, None, None, None, None, None)
+        if centred:
+            return layer_norm(x, None, shape, weight, bias, eps, weight_offset, plain)[0]
+        return rms_norm(x, None, shape, weight, eps, weight_offset, plain)[0]
+
+    total = input if residual is None else input + residual
+    x = total if fusion.pre_bias is None else total + fusion.pre_bias
+    if x.is_nested:
+        weight = weight if weight is None or weight_offset == 0 else weight + weight_offset
+        given = (bias, eps) if centred else (eps,)
+        stock: Any = functional.layer_norm if centred else functional.rms_norm
+        y = stock(x, list(shape), weight, *given)
+    else:
+        y = _sharded.on_own_rows(local, x, len(shape), weight, bias)
     y = _reference.finish(y, *fusion[1:4], _activations.parse(fusion.activation), 1)
     return y.to(_arguments.output_dtype(fusion.out_dtype, input, y.dtype)), total
-
-
-def _offset(weight: Tensor | None, offset: float) -> Tensor | None:
-    return weight if weight is None or offset == 0 else weight + offset
 
 
 def _total_dtype(input: Tensor, residual: Tensor | None) -> torch.dtype:
@@ -85,9 +107,9 @@ def layer_norm(
     fusion: Fusion,
 ) -> Results:
     weight_offset = _arguments.as_float(weight_offset, "weight_offset")
-    if normalized_shape is not None and _arguments.is_nested(input):
-        given = (list(normalized_shape), _offset(weight, weight_offset), bias, eps)
-        return _around_nested(lambda x: functional.layer_norm(x, *given), input, residual, fusion)
+    if normalized_shape is not None and _is_wrapped(input):
+        given = (normalized_shape, weight, bias, eps, weight_offset, fusion)
+        return _of_wrapped(input, residual, *given, centred=True)
     dimensions, shape = _normalized(input, normalized_shape, RuntimeError)
     dtype = _total_dtype(input, residual)
     autocast = _arguments.autocasts_to_float32(input) and dtype is not torch.float64
@@ -110,9 +132,9 @@ def rms_norm(
     fusion: Fusion,
 ) -> Results:
     weight_offset = _arguments.as_float(weight_offset, "weight_offset")
-    if normalized_shape is not None and _arguments.is_nested(input):
-        given = (list(normalized_shape), _offset(weight, weight_offset), eps)
-        return _around_nested(lambda x: functional.rms_norm(x, *given), input, residual, fusion)
+    if normalized_shape is not None and _is_wrapped(input):
+        given = (normalized_shape, weight, None, eps, weight_offset, fusion)
+        return _of_wrapped(input, residual, *given, centred=False)
     dimensions, shape = _normalized(input, normalized_shape, ValueError)
     dtype = _total_dtype(input, residual)
     precise = _reference.precise(dtype)
@@ -122,7 +144,7 @@ def rms_norm(
         if weight.dtype is torch.float64 or not weight.is_floating_point():
             weight = weight.to(precise)
     eps = torch.finfo(precise).eps if eps is None else _arguments.as_float(eps, "eps")
-    if _RMS_AUTOCASTS and _arguments.autocasts_to_float32(input):
+    if RMS_AUTOCASTS and _arguments.autocasts_to_float32(input):
         dtype = precise
     norm = LayerNorm(dimensions, False, weight_offset, eps)
     return _fusion.layer_norm(input, residual, _flat(weight), None, norm, dtype, fusion)

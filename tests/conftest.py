@@ -24,7 +24,9 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="include the tests marked slow")
     parser.addoption(
-        "--forbid-skips", action="store_true", help="fail a test that skips, unless it needs a GPU"
+        "--forbid-skips",
+        action="store_true",
+        help="fail a test that skips, unless it needs a GPU or the hub",
     )
 
 
@@ -42,7 +44,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    forbidden = item.config.getoption("--forbid-skips") and not item.get_closest_marker("gpu")
+    excused = item.get_closest_marker("gpu") or item.get_closest_marker("hub")
+    forbidden = item.config.getoption("--forbid-skips") and not excused
     if report.skipped and forbidden and not hasattr(report, "wasxfail"):
         report.outcome = "failed"
         report.longrepr = f"skipped under --forbid-skips: {report.longrepr}"

@@ -9,6 +9,7 @@ import torch
 
 from bench import contestants, timing
 from bench.__main__ import main
+from bench.networks import NETWORKS
 from bench.norms import NORMS
 
 TINY = ["--device", "cpu", "--shape", "2x8x5x5", "--groups", "2", "--rounds", "1"]
@@ -129,3 +130,13 @@ def test_every_norm_is_compared_with_batch_norm(tmp_path, capsys):
 def test_stock_computes_what_fastnorm_does(norm, tmp_path):
     main([*TINY, "--norm", norm, "--dtype", "float32", "--json", str(tmp_path / "r.json")])
     assert not any(r["notes"] for r in json.loads((tmp_path / "r.json").read_text())["results"])
+
+
+def test_it_compares_whole_models(monkeypatch, tmp_path, capsys):
+    tiny = NETWORKS["efficientnet_b0"]._replace(cpu_shape=(4, 3, 64, 64))
+    monkeypatch.setitem(NETWORKS, "efficientnet_b0", tiny)
+    chosen = ["--device", "cpu", "--name", "efficient", "--rounds", "1"]
+    main(["models", *chosen, "--json", str(tmp_path / "m.json")])
+    assert "49 norms: 49 on the kernels, 33 fused" in capsys.readouterr().out
+    (result,) = json.loads((tmp_path / "m.json").read_text())["results"]
+    assert result["saved_bytes"]["converted"] < 0.8 * result["saved_bytes"]["stock"]

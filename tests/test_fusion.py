@@ -10,7 +10,7 @@ from torch import nn
 
 import fastnorm
 from fastnorm import functional
-from tests.checks import DTYPES, LAYOUTS, TOLERANCES, each_dtype, each_layout, leaf, random
+from tests.checks import DTYPES, LAYOUTS, TOLERANCES, each_dtype, each_layout, lay_out, leaf, random
 from tests.fusion import (
     ACTIVATIONS,
     MODIFIERS,
@@ -184,6 +184,28 @@ def test_every_operand_may_be_a_view(backend, norm, view):
 def test_a_large_pre_bias_costs_no_precision(backend, norm, layout):
     x = random((3, 6, 9, 7), backend.device, layout=layout)
     check_fused(norm, with_parameters(norm, x, pre_bias=per_sample(norm, x) + 1e4), "silu")
+
+
+@each_layout
+@pytest.mark.parametrize("unpacked", LAYOUTS)
+def test_saved_tensors_may_come_back_in_another_layout(backend, layout, unpacked):
+    def unpack(tensor):
+        return lay_out(tensor, unpacked) if tensor.dim() == 4 else tensor
+
+    def offloaded(*arguments, **keywords):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpack):
+            return call(*arguments, **keywords)
+
+    tensors = everything(group(2), random((3, 6, 5, 7), backend.device, layout=layout))
+    check_fused(group(2), tensors, "relu", run=offloaded)
+
+
+@each_dtype
+def test_the_total_is_stocks_sum_to_the_bit(backend, dtype):
+    x, residual = (random((64, 100), backend.device, dtype) for _ in range(2))
+    x[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    total = functional.add_rms_norm(x, residual, (100,))[1]
+    torch.testing.assert_close(total, x + residual, rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_weight_offset_is_added_in_float32(backend):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.cases import DTYPES, Workload, cases, workloads
+from bench.cases import Workload, cases, workloads
 from bench.memory import saved_bytes
 from bench.traffic import count
 from fastnorm import functional
@@ -63,7 +63,7 @@ def test_a_residual_keeps_only_the_total(device, norm):
 
 
 def check_cost(case, sampled_blocks):
-    steps, size = case.workload.fusion, DTYPES[case.dtype].itemsize
+    steps = case.workload.fusion
     plain = replace(case, workload=replace(case.workload, fusion=()))
     (forward, backward), (fused_forward, fused_backward) = (
         count(each, "sm_90", sampled_blocks) for each in (plain, case)

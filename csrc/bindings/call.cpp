@@ -129,7 +129,8 @@ Tensor Call::gradient(std::optional<ScalarType> type, Sizes sizes, bool empty_in
   const Dtype dtype = kernel_dtype(*type, "a parameter's gradient");
   Tensor tensor = empty(sizes, *type);
   if (empty_input) return torch::stable::zero_(tensor);
-  target = {data(tensor, Access::write), 1, dtype, sizes.size() == 2 && sizes[0] > 1 ? sizes[1] : 0};
+  target = {data(tensor, Access::write), 1, dtype,
+            sizes.size() == 2 && sizes[0] > 1 ? sizes[1] : 0};
   return tensor;
 }
 

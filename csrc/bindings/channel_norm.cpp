@@ -45,10 +45,14 @@ class ChannelInput {
                                           per_sample(given.shift));
     // With one position the layouts coincide, and the better family is the one with longer runs.
     const bool interleaved = positions == 1 ? across_batch && channels > 1 : channels_innermost(x);
-    described.problem = {samples, channels,
-                         positions, groups,
-                         across_batch, layered,
-                         interleaved ? Layout::interleaved : Layout::planar, dtype,
+    described.problem = {samples,
+                         channels,
+                         positions,
+                         groups,
+                         across_batch,
+                         layered,
+                         interleaved ? Layout::interleaved : Layout::planar,
+                         dtype,
                          output};
 
     x_ = call.with_strides(x, dense_channel_strides(x));
@@ -217,9 +221,9 @@ std::tuple<Tensor, Tensor> channel_sums(Tensor dy, Tensor x, OptionalTensor weig
   return {slot_sums, local_sums};
 }
 
-// Returns the gradients of the seven operands, each None unless it is needed. Those that forward did
-// not have to keep may be None here. The sums are those of channel_sums, the second added up over
-// the processes.
+// Returns the gradients of the seven operands, each None unless it is needed. Those that forward
+// did not have to keep may be None here. The sums are those of channel_sums, the second added up
+// over the processes.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> channel_norm_backward(
     Tensor dy, Tensor x, OptionalTensor weight, OptionalTensor bias, OptionalTensor pre_bias,
     OptionalTensor scale, OptionalTensor shift, OptionalTensor post_add, Tensor statistics,

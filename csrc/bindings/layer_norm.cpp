@@ -67,8 +67,8 @@ class LayerInput {
       return static_cast<int64_t>(result);
     };
     const int64_t first = dimensions ? x_.dim() - dimensions : 1, end = dimensions ? x_.dim() : 2;
-    problem_ = {product(0, first), product(first, end), product(end, x_.dim()), 1, centred, dtype,
-                output};
+    problem_ = {
+        product(0, first), product(first, end), product(end, x_.dim()), 1, centred, dtype, output};
     strides_ = dimensions ? contiguous_strides(sizes) : dense_channel_strides(x_);
     if (!dimensions && channels_innermost(x_)) {
       problem_.outer *= problem_.inner;
@@ -147,8 +147,8 @@ std::tuple<Tensor, Tensor, Tensor> layer_norm(Tensor x, OptionalTensor weight, O
 }
 
 // Returns the gradients of x, weight, bias, scale and shift, each None unless it is needed, and a
-// 16-bit copy of a float32 dx if its dtype is named. The bias may be None if forward did not have to
-// keep it.
+// 16-bit copy of a float32 dx if its dtype is named. The bias may be None if forward did not have
+// to keep it.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> layer_norm_backward(
     Tensor dy, OptionalTensor dtotal, Tensor x, OptionalTensor weight, OptionalTensor bias,
     OptionalTensor scale, OptionalTensor shift, Tensor statistics, int64_t dimensions, bool centred,

@@ -80,10 +80,10 @@ struct Gelu {
   // growing as z^4 beyond 4.
   FASTNORM_FORMULA below(Math math, Real z, Real height) const {
     const Real t = math.reciprocal(1.0f + (Math::kRough ? 0.46f : 0.26f) * math.abs(z));
-    const Real ratio =
-        Math::kRough ? polynomial(t, 0.18875885f, 0.136555807f, 0.294007526f, -0.119292875f)
-                     : polynomial(t, 0.103503271f, 0.107469236f, 0.0714957555f, 0.171579539f,
-                                  -0.113859151f, 0.23425425f, -0.0744430136f);
+    const Real ratio = Math::kRough
+                           ? polynomial(t, 0.18875885f, 0.136555807f, 0.294007526f, -0.119292875f)
+                           : polynomial(t, 0.103503271f, 0.107469236f, 0.0714957555f, 0.171579539f,
+                                        -0.113859151f, 0.23425425f, -0.0744430136f);
     const Real tail = ratio * (t * height);
     return z < 0.0f ? tail : 1.0f - tail;
   }

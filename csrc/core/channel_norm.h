@@ -61,7 +61,8 @@ struct ChannelProblem {
     return {statistic / groups, statistic % groups * group + i};
   }
 
-  // A mask has bit i % 32 of word i / 32 set unless the activation's input at offset i is at most 0.
+  // A mask has bit i % 32 of word i / 32 set unless the activation's input at offset i is at most
+  // 0.
   FASTNORM_INLINE int64_t mask_words() const { return ceil_div(elements(), 32); }
 };
 
@@ -150,8 +151,8 @@ struct ChannelBackward : ChannelCall {
 
   // A batch that is spread over processes takes two calls. The first has no gradients. It fills
   // `slot_sums`, and `local_sums[groups + 1]` with each statistic's weighted sums. The second is
-  // given the same `slot_sums`, and the total of the others. Their last entry's `bias` is the number
-  // of elements per statistic, so that it is added up with the rest.
+  // given the same `slot_sums`, and the total of the others. Their last entry's `bias` is the
+  // number of elements per statistic, so that it is added up with the rest.
   Sums* slot_sums;
   Sums* local_sums;
   const Sums* total_sums;

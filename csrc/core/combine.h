@@ -66,7 +66,8 @@ struct alignas(sizeof(Real) > 16 ? sizeof(Real) : 16) GradientMap {
 
 FASTNORM_INLINE GradientMap<float> gradient_map(const Statistic& statistic, float weight,
                                                 const Feedback& feedback) {
-  return {statistic.mean, statistic.inverse_std * weight, feedback.slope, feedback.offset - feedback.slope * statistic.mean_low};
+  return {statistic.mean, statistic.inverse_std * weight, feedback.slope,
+          feedback.offset - feedback.slope * statistic.mean_low};
 }
 
 // Running statistics, one entry per group.

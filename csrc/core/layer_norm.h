@@ -82,8 +82,8 @@ struct LayerCall {
 };
 
 struct LayerForward : LayerCall {
-  // If there is a residual, x + residual is stored as `total`, in x's dtype, and normalized in place
-  // of x. Beside a float32 x the residual may have any dtype.
+  // If there is a residual, x + residual is stored as `total`, in x's dtype, and normalized in
+  // place of x. Beside a float32 x the residual may have any dtype.
   const void* residual;
   RowOffsets residual_rows;
   Dtype residual_dtype;

@@ -48,4 +48,14 @@ FASTNORM_INLINE Vec pass_back(const Activation& activation, Vec z, Vec dy) {
   return dy;
 }
 
+// Elements that an activation is staged in: enough to keep its long chains of operations in flight
+// together, and few enough that memory does not go idle meanwhile.
+constexpr int64_t kStagedElements = 16 * kLanes;
+
+// Replaces `count` values with the activation's results or with its slopes. It also writes up to
+// kStageSlack after them.
+constexpr int64_t kStageSlack = 2 * kLanes;
+void activate(const Activation& activation, Direction direction, bool roughly, float* values,
+              int64_t count);
+
 }  // namespace fastnorm::cpu

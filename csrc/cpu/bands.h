@@ -45,14 +45,24 @@ FASTNORM_INLINE void for_rows(Rows rows, Body body) {
   }
 }
 
-// Calls `body(offset, column, rows, lanes)` for each vector of columns in each band, where `offset`
-// is the top row's.
-template <bool kCompact = false, class Body>
+// Calls `body(offset, column, rows, lanes)` for each vector of columns in a band of `rows` rows,
+// where `offset` is the top row's. Only the common case is unrolled.
+template <class Body>
+FASTNORM_INLINE void for_band(int64_t start, int rows, const Range columns, Body body) {
+  int64_t column = columns.first;
+  for (; rows == kBandRows && column + kLanes <= columns.end(); column += kLanes) {
+    body(start + column, column, std::integral_constant<int, kBandRows>{}, All{});
+  }
+  for (; column + kLanes <= columns.end(); column += kLanes)
+    body(start + column, column, rows, All{});
+  if (column < columns.end()) body(start + column, column, rows, First(columns.end() - column));
+}
+
+// The same for every band of a matrix.
+template <class Body>
 FASTNORM_INLINE void for_bands(const Matrix& matrix, Body body) {
-  for_band_sizes<kCompact>(matrix.rows, [&](int64_t row, auto rows) FASTNORM_LAMBDA {
-    const int64_t start = matrix.start + row * matrix.pitch;
-    for_vectors(matrix.width, [&](int64_t column, auto lanes)
-                                  FASTNORM_LAMBDA { body(start + column, column, rows, lanes); });
+  for_band_sizes<true>(matrix.rows, [&](int64_t row, int rows) FASTNORM_LAMBDA {
+    for_band(matrix.start + row * matrix.pitch, rows, {0, matrix.width}, body);
   });
 }
 

@@ -1,4 +1,5 @@
-// The channel norms' backward on the CPU: the order of reduce, combine and apply, for either family.
+// The channel norms' backward on the CPU: the order of reduce, combine and apply, for either
+// family.
 #include <algorithm>
 
 #include "cpu/walk.h"

@@ -17,7 +17,8 @@ class Forward {
     if (call_.mask) call_.mask[problem_.mask_words() - 1] = 0;  // the bits past the end
     if (call_.reduces() && walk_.finishes_tiles()) return run_tiles();
     if (call_.reduces()) reduce_parts();
-    if (call_.y) walk_.for_boxes([&](Worker& worker, int64_t, const Box& box) { apply(worker, box); });
+    if (call_.y)
+      walk_.for_boxes([&](Worker& worker, int64_t, const Box& box) { apply(worker, box); });
   }
 
  private:

@@ -209,8 +209,9 @@ void backward_tiles(const LayerBackward& call, const Tiles& tiles, const Piece p
           const Vec value = normalize(load(x + offset, lanes));
           Vec g = load(dy + offset, lanes);
           if constexpr (kActivated) g = pass_back<X>(activation, value * weights[c] + biases[c], g);
-          store(dx + offset, normalize.input_gradient(g * weights[c], value, mean_flow, mean_product),
-                lanes, streamed);
+          store(dx + offset,
+                normalize.input_gradient(g * weights[c], value, mean_flow, mean_product), lanes,
+                streamed);
         });
       });
     });

@@ -21,6 +21,7 @@ struct Box {
   int64_t ahead;
   bool far;       // the tensors are well beyond L2, so that prefetching repays its instructions
   bool streamed;  // the result is too large for the caches, and is stored past them
+  bool finished;  // it is applied right after it is reduced
 
   bool empty() const { return slots.count == 0 || rows.count == 0 || positions.count == 0; }
 };

@@ -20,6 +20,7 @@ template <class X, class Y>
 class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
   using Base = TypedFamily<Interleaved, X, Y>;
   using Base::problem_;
+  using Base::stage_;
 
  public:
   Interleaved(const ChannelProblem& problem, const Tensors& tensors, int64_t slots)
@@ -51,7 +52,7 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
   }
 
   template <class Upstream>
-  void reduce(const Box& box, const Maps maps, const Upstream& upstream, const SlotSums out) const {
+  void reduce(const Box& box, const Maps maps, const Upstream& upstream, const SlotSums out) {
     const int64_t slots = box.slots.count;
     const X* dx = this->template result_to_prefetch<X>(box);
     repeat(maps, slots);
@@ -75,7 +76,7 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
   }
 
   template <class Step>
-  void apply(const Box& box, const Maps maps, const Step step) const {
+  __attribute__((noinline)) void apply(const Box& box, const Maps maps, const Step step) {
     repeat(maps, box.slots.count);
     for_blocks(box, [&](const Matrix block) {
       const int64_t ahead = box.ahead ? box.ahead : lookahead(block);
@@ -83,23 +84,72 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
       const bool cold_result = box.far && !box.ahead && !box.streamed;
       const bool streamed =
           box.streamed && step.result && on_lines(step.result + block.start, block.pitch);
-      const bool dense = block.width == block.pitch;
-      for_bands<Step::kFused>(
-          block, [&](int64_t top, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
-            const auto map = Step::map(maps, columns_from(column));
-            for_rows(rows, [&](int row) FASTNORM_LAMBDA {
-              const int64_t offset = top + row * block.pitch;
-              if (prefetches) step.prefetch(offset + ahead);
-              if (cold_result) prefetch_to_write(step.result, offset + ahead);
-              const Range own = dense ? Range{block.start, block.rows * block.width}
-                                      : Range{offset - column, block.width};
-              step(map, offset, lanes, {streamed, own});
-            });
-          });
+      for_pieces<Step::kForm>(block, maps, false, [&](const Piece& piece) FASTNORM_LAMBDA {
+        walk(block, piece, maps, step, streamed, [&](int64_t offset) FASTNORM_LAMBDA {
+          if (prefetches) step.prefetch(offset + ahead);
+          if (cold_result) prefetch_to_write(step.result, offset + ahead);
+        });
+      });
     });
   }
 
  private:
+  // Some columns of a band.
+  struct Piece {
+    int64_t start;  // of the band
+    int rows;
+    Range columns;
+
+    // In the stage a band's vectors lie in the order in which they are walked.
+    FASTNORM_INLINE int64_t staged(int64_t column, int row) const {
+      return (column - columns.first) * rows + row * kLanes;
+    }
+  };
+
+  // Whole bands, or for a staged step as much of one as has just been staged.
+  template <Form kForm, class Body>
+  FASTNORM_INLINE void for_pieces(const Matrix& block, const Maps& maps, bool for_sums, Body body) {
+    const int64_t most = kForm == Form::staged ? kStagedElements / kBandRows : block.width;
+    for_band_sizes<true>(block.rows, [&](int64_t row, int rows) FASTNORM_LAMBDA {
+      for (int64_t column = 0; column < block.width; column += most) {
+        const Piece piece = {
+            block.start + row * block.pitch, rows, {column, lesser(most, block.width - column)}};
+        if constexpr (kForm == Form::staged) stage(block, piece, maps, for_sums);
+        body(piece);
+      }
+    });
+  }
+
+  template <class Step, class Touch>
+  FASTNORM_INLINE void walk(const Matrix block, const Piece piece, const Maps& maps,
+                            const Step& step, bool streamed, Touch touch) {
+    for_band(piece.start, piece.rows, piece.columns,
+             [&](int64_t top, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
+               const auto map = Step::map(maps, columns_from(column));
+               for_rows(rows, [&](int row) FASTNORM_LAMBDA {
+                 const int64_t offset = top + row * block.pitch;
+                 touch(offset);
+                 const Range own = block.width == block.pitch
+                                       ? Range{block.start, block.rows * block.width}
+                                       : Range{offset - column, block.width};
+                 step(map, offset, lanes, {streamed, own, staged<Step::kForm>(piece, column, row)});
+               });
+             });
+  }
+
+  template <Form kForm>
+  FASTNORM_INLINE float* staged(const Piece& piece, int64_t column, int row) {
+    return kForm == Form::staged ? stage_.values() + piece.staged(column, row) : nullptr;
+  }
+
+  __attribute__((noinline)) void stage(const Matrix& block, const Piece& piece, const Maps& maps,
+                                       bool for_sums) {
+    this->fill_stage(round_up(piece.columns.count, kLanes) * piece.rows, for_sums,
+                     [&](const auto& prepare) FASTNORM_LAMBDA {
+                       walk(block, piece, maps, prepare, false, [](int64_t) {});
+                     });
+  }
+
   // Folds until the rows are whole vectors and long enough to hide the latency of an accumulator's
   // round trip through memory, as long as that leaves rows to amortize the extra columns.
   static int64_t fold_for(int64_t channels, int64_t rows) {
@@ -169,23 +219,27 @@ class Interleaved final : public TypedFamily<Interleaved<X, Y>, X, Y> {
   template <class Upstream>
   __attribute__((noinline)) void column_sums(const Matrix block, const Maps maps,
                                              const Upstream upstream, const SlotSums out,
-                                             const X* dx) const {
+                                             const X* dx) {
     std::fill_n(out.dy, round_up(block.width, kLanes), 0.0f);
     std::fill_n(out.dy_deviation, round_up(block.width, kLanes), 0.0f);
     const int64_t ahead = lookahead(block);
-    for_bands<Upstream::kFused>(
-        block, [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
-          const auto map = output_maps(maps, columns_from(column));
-          Vec first = {}, second = {};
-          for_rows(rows, [&](int) FASTNORM_LAMBDA {
-            upstream.prefetch(offset + ahead);
-            if (dx) prefetch_to_write(dx, offset);
-            upstream.add_terms(map, offset, lanes, first, second);
-            offset += block.pitch;
-          });
-          store(out.dy + column, load(out.dy + column, All{}) + first, All{});
-          store(out.dy_deviation + column, load(out.dy_deviation + column, All{}) + second, All{});
-        });
+    for_pieces<Upstream::kForm>(block, maps, true, [&](const Piece piece) FASTNORM_LAMBDA {
+      for_band(piece.start, piece.rows, piece.columns,
+               [&](int64_t offset, int64_t column, auto rows, auto lanes) FASTNORM_LAMBDA {
+                 const auto map = output_maps(maps, columns_from(column));
+                 Vec first = {}, second = {};
+                 for_rows(rows, [&](int row) FASTNORM_LAMBDA {
+                   upstream.prefetch(offset + ahead);
+                   if (dx) prefetch_to_write(dx, offset);
+                   upstream.add_terms(map, offset, lanes,
+                                      staged<Upstream::kForm>(piece, column, row), first, second);
+                   offset += block.pitch;
+                 });
+                 store(out.dy + column, load(out.dy + column, All{}) + first, All{});
+                 store(out.dy_deviation + column, load(out.dy_deviation + column, All{}) + second,
+                       All{});
+               });
+    });
   }
 
   const int64_t fold_;

@@ -19,7 +19,8 @@ void for_sets(const LayerProblem& problem, int64_t tasks, int64_t worker, int64_
 
 // Calls `work(set + worker, piece)` in parallel. No two pieces have the same number.
 template <class Work>
-void run_pieces(const LayerCall& call, Runtime& runtime, int64_t workers, int64_t tasks, Work work) {
+void run_pieces(const LayerCall& call, Runtime& runtime, int64_t workers, int64_t tasks,
+                Work work) {
   const int64_t width = call.problem.width;
   runtime.parallel(workers, [&](int64_t worker) {
     const Arrays lines(2, width);

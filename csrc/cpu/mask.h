@@ -29,15 +29,14 @@ FASTNORM_INLINE void store_signs(uint32_t* mask, int64_t offset, Vec z, Lanes la
   }
 }
 
-// 1 or -1 in each lane, which serves in place of the activation's input.
+// `set` in the lanes whose bits are set, and `clear` in the others.
 template <class Lanes>
-FASTNORM_INLINE Vec load_signs(const uint32_t* mask, int64_t offset, Lanes lanes) {
+FASTNORM_INLINE Vec select_by_signs(const uint32_t* mask, int64_t offset, Lanes lanes, Vec set,
+                                    Vec clear) {
   const uint64_t words = mask[offset >> 5] | uint64_t{mask[(offset + lanes.count - 1) >> 5]} << 32;
   const Bits bits = Bits{} + static_cast<uint32_t>(words >> (offset & 31));
-  const auto signs = [&](Bits lane) FASTNORM_LAMBDA {
-    return (bits & lane) == 0 ? Register{} - 1.0f : Register{} + 1.0f;
-  };
-  return {signs(1u << kLaneIndices), signs(1u << (kLaneIndices + kLanes / 2))};
+  return {(bits & 1u << kLaneIndices) == 0 ? clear.low : set.low,
+          (bits & 1u << (kLaneIndices + kLanes / 2)) == 0 ? clear.high : set.high};
 }
 
 }  // namespace fastnorm::cpu

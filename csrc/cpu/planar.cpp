@@ -1,5 +1,7 @@
 // The planar family: a channel's values are contiguous, so a vector holds neighbouring positions
 // of one slot and coefficients are the same in every lane.
+#include <vector>
+
 #include "cpu/runs.h"
 #include "cpu/steps.h"
 
@@ -10,6 +12,7 @@ template <class X, class Y>
 class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
   using Base = TypedFamily<Planar, X, Y>;
   using Base::problem_;
+  using Base::stage_;
 
  public:
   Planar(const ChannelProblem& problem, const Tensors& tensors, int64_t slots)
@@ -34,58 +37,127 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
   }
 
   template <class Upstream>
-  void reduce(const Box& box, const Maps maps, const Upstream upstream, const SlotSums out) const {
+  __attribute__((noinline)) void reduce(const Box& box, const Maps maps, const Upstream upstream,
+                                        const SlotSums out) {
     const X* const dx = this->template result_to_prefetch<X>(box);
     const bool from_memory = box.far && !box.ahead;
     const int64_t positions = problem_.positions;
-    Runs runs = plane(box, box.slots.first);
-    for (int64_t slot = 0, slots = box.slots.count; slot < slots; ++slot, runs.start += positions) {
-      const auto map = output_maps(maps, [&](const float* array) { return splat(array[slot]); });
-      const Pair total = sum_runs<Upstream::kFused>(
-          runs, [&](int64_t i, auto lanes, Vec& first, Vec& second) FASTNORM_LAMBDA {
-            if (dx) prefetch_to_write(dx, i);
-            if (from_memory) upstream.prefetch(i + kLookahead<X>);
-            upstream.add_terms(map, i, lanes, first, second);
-          });
-      out.dy[slot] = total.first;
-      out.dy_deviation[slot] = total.second;
+    // The slopes of offset i are at `stage + i + to_stage`.
+    const auto terms = [&](int64_t slot, int64_t to_stage) FASTNORM_LAMBDA {
+      return [=, map = output_maps(maps, of_slot(slot)), stage = stage_.values()](
+                 int64_t i, auto lanes, Vec& first, Vec& second) FASTNORM_LAMBDA {
+        if (dx) prefetch_to_write(dx, i);
+        if (from_memory) upstream.prefetch(i + kLookahead<X>);
+        upstream.add_terms(map, i, lanes, stage + (i + to_stage), first, second);
+      };
+    };
+    if constexpr (Upstream::kForm != Form::staged) {
+      Runs runs = plane(box, box.slots.first);
+      for (int64_t slot = 0; slot < box.slots.count; ++slot, runs.start += positions) {
+        const Pair total = sum_runs(runs, terms(slot, 0));
+        out.dy[slot] = total.first;
+        out.dy_deviation[slot] = total.second;
+      }
+    } else {
+      totals_.assign(2 * box.slots.count, 0.0);
+      for_chunks(box, kStagedElements, [&](const Chunk& chunk) FASTNORM_LAMBDA {
+        stage(chunk, maps, true);
+        for (int64_t i = 0; i < chunk.slots.count; ++i) {
+          const int64_t slot = chunk.slots.first + i, start = chunk.start + i * positions;
+          const Pair part =
+              sum_block_one_way({start, 0, 1, chunk.length}, terms(slot, i * chunk.length - start));
+          totals_[2 * slot] += part.first;
+          totals_[2 * slot + 1] += part.second;
+        }
+      });
+      for (int64_t slot = 0; slot < box.slots.count; ++slot) {
+        out.dy[slot] = static_cast<float>(totals_[2 * slot]);
+        out.dy_deviation[slot] = static_cast<float>(totals_[2 * slot + 1]);
+      }
     }
   }
 
-  // A run's vectors overlap at its ends, which is cheaper than partial ones.
   template <class Step>
-  void apply(const Box& box, const Maps maps, const Step step) const {
+  __attribute__((noinline)) void apply(const Box& box, const Maps maps, const Step step) {
+    constexpr bool kStaged = Step::kForm == Form::staged;
+    const int64_t ahead = box.ahead ? box.ahead : kLookahead<X>;
+    const bool prefetches = box.ahead || box.streamed, aligns = box.positions.count >= kLongRun;
+    const auto touch = [=](int64_t i) FASTNORM_LAMBDA {
+      if (prefetches) step.prefetch(i + ahead);
+    };
+    for_chunks(box, kStaged ? kStagedElements : 0, [&](const Chunk& chunk) FASTNORM_LAMBDA {
+      if constexpr (kStaged) stage(chunk, maps, false);
+      walk(chunk, maps, step, aligns ? step.result : nullptr, aligns && box.streamed, touch);
+    });
+  }
+
+ private:
+  // The same positions of neighbouring slots, in one row. The slots are numbered in the box.
+  struct Chunk {
+    int64_t start;
+    Range slots;
+    int64_t length;
+    Range own;  // see Place
+  };
+
+  FASTNORM_INLINE static auto of_slot(int64_t slot) {
+    return [slot](const float* array) FASTNORM_LAMBDA { return splat(array[slot]); };
+  }
+
+  // Of at most `most` elements each, or a whole row if that is 0. Planes are cut at multiples of
+  // `most` in the tensor, which are aligned.
+  template <class Body>
+  FASTNORM_INLINE void for_chunks(const Box& box, int64_t most, Body body) const {
     const Runs runs = plane(box, box.slots.first);
     const int64_t positions = problem_.positions, slots = box.slots.count;
-    const int64_t ahead = box.ahead ? box.ahead : kLookahead<X>;
-    const bool prefetches = box.ahead || box.streamed, aligns = runs.length >= kLongRun;
-    const bool whole_planes = runs.length == positions;
-    Writing writing = {aligns && box.streamed, {}};
-    for (int64_t row = 0; row < runs.rows; ++row) {
-      int64_t start = runs.start + row * runs.pitch;
-      writing.own = {start, whole_planes ? slots * positions : 0};
-      for (int64_t slot = 0; slot < slots; ++slot, start += positions) {
-        const auto map = Step::map(maps, [&](const float* array) { return splat(array[slot]); });
-        const auto visit = [&](int64_t i, auto lanes) FASTNORM_LAMBDA {
-          if (prefetches) step.prefetch(i + ahead);
-          step(map, i, lanes, writing);
-        };
-        if (runs.length < kLanes) {
-          visit(start, First(runs.length));
-          continue;
-        }
-        const int64_t last = start + runs.length - kLanes;
-        const int64_t head = aligns ? elements_to_next_line(step.result, start) % kLanes : 0;
-        for (int64_t i = start, next = start + (head ? head : kLanes);; next += kLanes) {
-          visit(i, All{});
-          if (i == last) break;
-          i = lesser(next, last);
+    const int64_t step = most ? greater<int64_t>(most / runs.length, 1) : slots;
+    const bool cuts = most && runs.length > most;
+    for (int64_t row = 0, top = runs.start; row < runs.rows; ++row, top += runs.pitch) {
+      const Range own = {top, runs.length == positions ? slots * positions : 0};
+      for (int64_t slot = 0; slot < slots; slot += step) {
+        for (int64_t start = top + slot * positions, end = start + runs.length; start < end;) {
+          const int64_t stop = cuts ? lesser(round_up(start + 1, most), end) : end;
+          body(Chunk{start, {slot, lesser(step, slots - slot)}, stop - start, own});
+          start = stop;
         }
       }
     }
   }
 
- private:
+  // A run's vectors overlap at its ends, which is cheaper than partial ones. In between they are
+  // aligned for the stores to `aligned`, unless that is null.
+  template <class Step, class Result, class Touch>
+  FASTNORM_INLINE void walk(const Chunk chunk, const Maps& maps, const Step& step,
+                            const Result* aligned, bool streamed, Touch touch) {
+    const int64_t positions = problem_.positions;
+    int64_t start = chunk.start;
+    for (int64_t k = 0; k < chunk.slots.count; ++k, start += positions) {
+      const auto map = Step::map(maps, of_slot(chunk.slots.first + k));
+      float* const values = stage_.values() + k * chunk.length;
+      const auto visit = [&](int64_t i, auto lanes, bool streams) FASTNORM_LAMBDA {
+        touch(i);
+        float* const staged = Step::kForm == Form::staged ? values + (i - start) : nullptr;
+        step(map, i, lanes, {streams, chunk.own, staged});
+      };
+      if (chunk.length < kLanes) {
+        visit(start, First(chunk.length), false);
+        continue;
+      }
+      const int64_t last = start + chunk.length - kLanes;
+      int64_t i = start + (aligned ? elements_to_next_line(aligned, start) % kLanes : 0);
+      if (i > start) visit(start, All{}, false);
+      for (; i < last; i += kLanes) visit(i, All{}, streamed);
+      visit(last, All{}, streamed);
+    }
+  }
+
+  __attribute__((noinline)) void stage(const Chunk& chunk, const Maps& maps, bool for_sums) {
+    this->fill_stage(
+        chunk.slots.count * chunk.length, for_sums, [&](const auto& prepare) FASTNORM_LAMBDA {
+          walk(chunk, maps, prepare, static_cast<float*>(nullptr), false, [](int64_t) {});
+        });
+  }
+
   FASTNORM_INLINE Runs plane(const Box& box, int64_t slot) const {
     const int64_t pitch = problem_.channels * problem_.positions;
     return {box.rows.first * pitch + slot * problem_.positions + box.positions.first, pitch,
@@ -103,6 +175,7 @@ class Planar final : public TypedFamily<Planar<X, Y>, X, Y> {
   }
 
   const int64_t slots_;
+  std::vector<double> totals_;
 };
 
 }  // namespace

@@ -36,7 +36,8 @@ struct Batch {
   Row<T> rows[kMostBatchRows];
 
   // Leaves the rows undefined if there is no data.
-  FASTNORM_INLINE Batch(const void* data, const RowOffsets& offsets, const Range& own, int64_t end) {
+  FASTNORM_INLINE Batch(const void* data, const RowOffsets& offsets, const Range& own,
+                        int64_t end) {
     const T* const start = static_cast<const T*>(data);
     for (int64_t i = 0; data && i < own.count; ++i) {
       rows[i] = {start + offsets(own.first + i), start + offsets(lesser(own.end() + i, end - 1))};

@@ -20,14 +20,16 @@ void backward(const LayerBackward& call, const Piece& piece, ParameterSums& para
   const int64_t end = piece.tasks.end();
   for (int64_t first = piece.tasks.first; first < end; first += size) {
     const Range own = {first, lesser(size, end - first)};
-    const Batch<X> x(call.x, call.x_rows, own, end), dtotal(call.dtotal, call.dtotal_rows, own, end);
+    const Batch<X> x(call.x, call.x_rows, own, end),
+        dtotal(call.dtotal, call.dtotal_rows, own, end);
     const Batch<Y> dy(call.dy, call.dy_rows, own, end);
     X* const dx = needs_dx ? static_cast<X*>(call.dx) + first * width : nullptr;
     const Statistic* const statistics = call.statistics + first;
 
     for (int64_t r = 0; r < own.count && needs_dx; ++r) {
       const Normalizer<float> normalize = normalizer(statistics[r]);
-      const X *const values = x.rows[r].values, *const added = adds ? dtotal.rows[r].values : nullptr;
+      const X *const values = x.rows[r].values, *const added =
+                                                    adds ? dtotal.rows[r].values : nullptr;
       const Y* const given = dy.rows[r].values;
       raw[r] = sum_runs<kActivated>(
           {0, 0, 1, width}, [&](int64_t i, auto lanes, Vec& flows, Vec& products) FASTNORM_LAMBDA {
@@ -37,8 +39,9 @@ void backward(const LayerBackward& call, const Piece& piece, ParameterSums& para
             Vec g = load(given + i, lanes);
             if constexpr (kActivated) {
               const Vec z = normalized<kForm>(normalize, value) * weight + load(biases + i, All{});
-              g = only(pass_back<X>(activation, z, g), lanes);
+              g = pass_back<X>(activation, z, g);
             }
+            g = only(g, lanes);
             if constexpr (kCentred) flows += g * weight;
             products += g * weight * (kCentred ? value - normalize.mean : value);
           });
@@ -103,7 +106,7 @@ void run_rows(const LayerBackward& call, Runtime& runtime) {
   dispatch_row_dtypes(problem.input, problem.output, [&](auto x, auto y) {
     using X = typename decltype(x)::type;
     using Y = typename decltype(y)::type;
-    const auto kernel = call.activation                 ? backward<Form::activated, X, Y>
+    const auto kernel = call.activation                  ? backward<Form::activated, X, Y>
                         : problem.centred || needs_dbias ? backward<Form::layer, X, Y>
                                                          : backward<Form::rms, X, Y>;
     run_backward(call, runtime, traffic.workers, problem.outer,

@@ -53,9 +53,9 @@ __attribute__((noinline)) void reduce(const LayerProblem& problem, const Batch<X
       if (y) prefetch_to_write(y, start + i);
     };
     if (problem.centred) {
-      const Moments<float> found = width <= kBlock
-                                       ? short_moments(row, width, touch)
-                                       : moments_of(row, {0, 0, 1, width}, touch).template as<float>();
+      const Moments<float> found =
+          width <= kBlock ? short_moments(row, width, touch)
+                          : moments_of(row, {0, 0, 1, width}, touch).template as<float>();
       centres[r] = found.centre;
       sums[r] = found.sum;
       squares[r] = found.squares;
@@ -63,7 +63,7 @@ __attribute__((noinline)) void reduce(const LayerProblem& problem, const Batch<X
       squares[r] =
           sum_runs({0, 0, 1, width}, [&](int64_t i, auto lanes, Vec& sum, Vec&) FASTNORM_LAMBDA {
             touch(i);
-            const Vec value = load(row + i, lanes);
+            const Vec value = only(load(row + i, lanes), lanes);
             sum += value * value;
           }).first;
     }
@@ -89,7 +89,8 @@ void apply(const LayerForward& call, const Piece& piece, const Range& own, const
       const Vec bias = kForm == Form::rms ? Vec{} : load(biases + column, All{});
       for_rows(rows, [&](int i) FASTNORM_LAMBDA {
         prefetch(xs[i].next, column);
-        Vec z = normalized<kForm>(normalizers[i], load(xs[i].values + column, lanes)) * weight + bias;
+        Vec z =
+            normalized<kForm>(normalizers[i], load(xs[i].values + column, lanes)) * weight + bias;
         if constexpr (kForm == Form::activated) z = activate<Y>(activation, z);
         store(y + (top + i) * width + column, z, lanes, streamed);
       });
@@ -103,7 +104,8 @@ void forward(const LayerForward& call, const Piece& piece, bool may_stream) {
   const int64_t width = problem.width, size = batch_rows(problem, sizeof(X));
   const Y* const y = static_cast<Y*>(call.y);
   const bool streamed = may_stream && on_lines(y, width);
-  const bool streams_total = may_stream && call.total && on_lines(static_cast<X*>(call.total), width);
+  const bool streams_total =
+      may_stream && call.total && on_lines(static_cast<X*>(call.total), width);
   const Arrays moments(3, size), copy(streams_total, size * width * sizeof(X) / sizeof(float));
   const auto kernel = call.activation ? apply<Form::activated, X, Y>
                       : problem.centred || call.affine.bias || call.affine.shift
@@ -129,7 +131,8 @@ namespace fastnorm::cpu {
 
 void run_rows(const LayerForward& call, Runtime& runtime) {
   const LayerProblem& problem = call.problem;
-  const auto traffic = Traffic::of(problem, call.residual ? 3 : 1, problem.outer, runtime.threads());
+  const auto traffic =
+      Traffic::of(problem, call.residual ? 3 : 1, problem.outer, runtime.threads());
   dispatch_row_dtypes(problem.input, problem.output, [&](auto x, auto y) {
     run_forward(call, runtime, traffic.workers, problem.outer, [&](const Piece& piece) {
       rows::forward<typename decltype(x)::type, typename decltype(y)::type>(call, piece,

@@ -34,20 +34,23 @@ FASTNORM_INLINE void for_blocks(const Runs& runs, Body body) {
   }
 }
 
-// Sums what `terms(offset, lanes, first, second)` adds to its two accumulators.
+// Sums what `terms(offset, lanes, first, second)` adds to its two accumulators. It has to apply
+// `only`.
 template <class Terms>
 FASTNORM_INLINE Pair sum_block_one_way(const Runs& runs, Terms terms) {
   Vec first = {}, second = {};
   for (int64_t row = 0, start = runs.start; row < runs.rows; ++row, start += runs.pitch) {
-    for_vectors(runs.length, [&](int64_t i, auto lanes)
-                                 FASTNORM_LAMBDA { terms(start + i, lanes, first, second); });
+    const auto add = [&](int64_t i, auto lanes)
+                         FASTNORM_LAMBDA { terms(start + i, lanes, first, second); };
+    int64_t i = 0;
+    for (; i + kLanes <= runs.length; i += kLanes) add(i, All{});
+    if (i < runs.length) reduce_rest(i, runs.length, add);
   }
   return sums(first, second);
 }
 
 template <class Terms>
-FASTNORM_INLINE Pair sum_block(const Runs& runs, Terms terms) {
-  if (runs.rows == 1 && runs.length < kLongRun) return sum_block_one_way(runs, terms);
+FASTNORM_INLINE Pair sum_block_two_ways(const Runs& runs, Terms terms) {
   Vec first[2] = {}, second[2] = {};
   for (int64_t row = 0, start = runs.start; row < runs.rows; ++row, start += runs.pitch) {
     for_vectors_two_ways(runs.length, [&](int64_t i, auto lanes, int way) FASTNORM_LAMBDA {
@@ -55,6 +58,12 @@ FASTNORM_INLINE Pair sum_block(const Runs& runs, Terms terms) {
     });
   }
   return sums(first[0] + first[1], second[0] + second[1]);
+}
+
+template <class Terms>
+FASTNORM_INLINE Pair sum_block(const Runs& runs, Terms terms) {
+  return runs.rows == 1 && runs.length < kLongRun ? sum_block_one_way(runs, terms)
+                                                  : sum_block_two_ways(runs, terms);
 }
 
 // The same for runs of any size. The compact form is for terms that are long enough to hide the
@@ -67,11 +76,12 @@ FASTNORM_INLINE Pair sum_runs(const Runs& runs, Terms terms) {
     second += pair.second;
   };
   if constexpr (kCompact) {
-    for_blocks(runs, [&](const Runs& block)
-                             FASTNORM_LAMBDA { add(sum_block_one_way(block, terms)); });
+    for_blocks(runs,
+               [&](const Runs& block) FASTNORM_LAMBDA { add(sum_block_one_way(block, terms)); });
   } else {
-    if (runs.rows * runs.length <= kBlock) return sum_block(runs, terms);
-    for_blocks(runs, [&](const Runs& block) FASTNORM_LAMBDA { add(sum_block(block, terms)); });
+    if (runs.rows == 1 && runs.length < kLongRun) return sum_block_one_way(runs, terms);
+    for_blocks(runs,
+               [&](const Runs& block) FASTNORM_LAMBDA { add(sum_block_two_ways(block, terms)); });
   }
   return {static_cast<float>(first), static_cast<float>(second)};
 }

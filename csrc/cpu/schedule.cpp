@@ -36,14 +36,16 @@ int64_t strip_statistics(const ChannelProblem& problem, int64_t statistic_bytes,
 
 }  // namespace
 
-Schedule::Schedule(const ChannelProblem& problem, Direction direction, bool reduces, int more_tensors, int threads)
+Schedule::Schedule(const ChannelProblem& problem, Direction direction, bool reduces,
+                   int more_tensors, int threads)
     : problem_(problem), workers_(workers_for(problem.elements(), threads)) {
   const bool planar = problem.layout == Layout::planar;
   const int64_t read_bytes =
       size_of(problem.input) + (direction == Direction::backward ? size_of(problem.output) : 0);
   const int64_t statistic_bytes = problem.statistic_elements() * read_bytes;
   const int64_t run = problem.group_channels() * (planar ? problem.positions : 1);
-  const int64_t touched_bytes = problem.elements() * (read_bytes + size_of(problem.input) + more_tensors * size_of(problem.output));
+  const int64_t touched_bytes = problem.elements() * (read_bytes + size_of(problem.input) +
+                                                      more_tensors * size_of(problem.output));
   far_ = touched_bytes / workers_ > kNearL2Bytes;
   streamed_ = worth_streaming(touched_bytes);
   span_ = planar ? problem.statistics() : problem.groups;
@@ -87,7 +89,8 @@ Box Schedule::box(int64_t task) const {
              {0, problem_.positions},
              ahead_,
              far_,
-             streamed_};
+             streamed_,
+             false};
   if (parts_ == 1) return box;
   constexpr int64_t kLineElements = 32;
   Range& cut = cut_ == Cut::rows ? box.rows : cut_ == Cut::slots ? box.slots : box.positions;

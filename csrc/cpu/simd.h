@@ -1,7 +1,8 @@
 // The SIMD layer: a vector of floats, and loads and stores that convert. The instruction set is
 // whatever this library is being compiled for.
 //
-// Each variant defines Vec and kLanes (see simd/vec.h), First (fewer than kLanes lanes), and
+// Each variant defines Vec and kLanes (see simd/vec.h), First (fewer than kLanes lanes), whether
+// such accesses cost no more than whole ones (kMasksAreCheap), and
 //   load(p, lanes)       lanes that are not selected are not read, and are zero
 //   store(p, v, lanes)
 //   only(v, first)       zero in the other lanes, whatever they held
@@ -32,6 +33,28 @@ FASTNORM_INLINE Vec only(Vec value, All) { return value; }
 
 FASTNORM_INLINE float sum(Vec value) { return sums(value, value).first; }
 
+// A whole vector that overlaps the one before it, and of which `only` keeps the new lanes.
+struct Overlapping : All {
+  uint32_t old_lanes;
+};
+
+FASTNORM_INLINE Vec only(Vec v, Overlapping lanes) {
+  using Signed = int32_t __attribute__((vector_size(sizeof(Bits))));
+  const Signed index = Signed(kLaneIndices - lanes.old_lanes);
+  return {index >= 0 ? v.low : Register{}, index >= -kLanes / 2 ? v.high : Register{}};
+}
+
+// Calls `body(index, lanes)` for the elements from `i` up to `count`, fewer than a vector, in a
+// reduction. The body has to apply `only`.
+template <class Body>
+FASTNORM_INLINE void reduce_rest(int64_t i, int64_t count, Body body) {
+  if (!kMasksAreCheap && count >= kLanes) {
+    body(count - kLanes, Overlapping{{}, static_cast<uint32_t>(i + kLanes - count)});
+  } else {
+    body(i, First(count - i));
+  }
+}
+
 // Calls `body(index, lanes)` over `count` elements.
 template <class Body>
 FASTNORM_INLINE void for_vectors(int64_t count, Body body) {
@@ -40,8 +63,8 @@ FASTNORM_INLINE void for_vectors(int64_t count, Body body) {
   if (i < count) body(i, First(count - i));
 }
 
-// The same with `body(index, lanes, way)`. The way alternates between the constants 0 and 1, so
-// that each can have its own accumulator.
+// The same with `body(index, lanes, way)`. It is for reductions (see reduce_rest). The way
+// alternates between the constants 0 and 1, so that each can have its own accumulator.
 template <class Body>
 FASTNORM_INLINE void for_vectors_two_ways(int64_t count, Body body) {
   int64_t i = 0;
@@ -53,7 +76,8 @@ FASTNORM_INLINE void for_vectors_two_ways(int64_t count, Body body) {
     body(i, All{}, 0);
     i += kLanes;
   }
-  if (i < count) body(i, First(count - i), 1);
+  if (i < count)
+    reduce_rest(i, count, [&](int64_t at, auto lanes) FASTNORM_LAMBDA { body(at, lanes, 1); });
 }
 
 // Fetches the vector at `index` into the cache. It need not exist.

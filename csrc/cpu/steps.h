@@ -3,13 +3,12 @@
 // `map(maps, fetch)` makes a step's coefficients, where `fetch` turns one of the arrays into a
 // vector: one slot's entry in every lane (planar), or neighbouring slots' (interleaved).
 //
-// Each step is compiled twice. The fused form does whatever the call has besides the norm, and
-// decides at run time. A step may be taken twice on the same elements.
+// A step may be taken twice on the same elements.
 #pragma once
 
-#include "cpu/activation.h"
 #include "cpu/family.h"
 #include "cpu/mask.h"
+#include "cpu/stage.h"
 
 namespace fastnorm::cpu {
 
@@ -22,27 +21,71 @@ FASTNORM_INLINE OutputMap<Vec> output_maps(const Maps& maps, Fetch fetch) {
   return {fetch(maps.centre), fetch(maps.scale), fetch(maps.offset)};
 }
 
-// How a step's results are written.
-struct Writing {
-  bool streamed;
-  Range own;  // elements around the step's that no other thread writes
+// The compiled forms of a step. ReLU is so cheap that it would notice any choice at run time.
+// Whatever else a call has is staged: a family takes a few vectors at a time through `Prepare`,
+// through the activation, which is compiled only once, and then through the step itself.
+enum class Form { plain, relu, added_relu, staged };
+
+// Where a step is, besides its offset.
+struct Place {
+  bool streamed;  // results are stored past the caches
+  Range own;      // elements around the step's that no other thread writes
+  float* staged;  // the step's elements in the Stage
 };
 
-template <class X, class Y, bool kIsFused>
-struct Normalize {
-  static constexpr bool kFused = kIsFused;
+FASTNORM_INLINE Vec rectified(Vec z) {
+  return {activations::Relu().value(0, z.low), activations::Relu().value(0, z.high)};
+}
+
+// Stages the activation's input, or in its place the signs from a mask.
+template <class X, class Y>
+struct Prepare {
+  static constexpr Form kForm = Form::staged;
 
   const X* x;
   const Y* post_add;
   uint32_t* mask;
   Activation activation;
+  bool backward;
+
+  explicit Prepare(const Tensors& tensors)
+      : x(static_cast<const X*>(tensors.x)),
+        post_add(static_cast<const Y*>(tensors.post_add)),
+        mask(tensors.mask),
+        activation(tensors.activation),
+        backward(tensors.dy) {}
+
+  template <class Fetch>
+  FASTNORM_INLINE static OutputMap<Vec> map(const Maps& maps, Fetch fetch) {
+    return output_maps(maps, fetch);
+  }
+
+  template <class Lanes>
+  FASTNORM_INLINE void operator()(const OutputMap<Vec>& map, int64_t i, Lanes lanes,
+                                  const Place& place) const {
+    if (mask && backward) {
+      return store(place.staged, select_by_signs(mask, i, lanes, splat(1), splat(-1)), All{});
+    }
+    Vec z = map(load(x + i, lanes));
+    if (post_add) z += load(post_add + i, lanes);
+    if (mask) store_signs(mask, i, z, lanes, place.own);
+    store(place.staged, z, All{});
+  }
+};
+
+template <class X, class Y, Form kItsForm>
+struct Normalize {
+  static constexpr Form kForm = kItsForm;
+
+  const X* x;
+  const Y* post_add;
+  uint32_t* mask;
   Y* result;
 
   explicit Normalize(const Tensors& tensors)
       : x(static_cast<const X*>(tensors.x)),
         post_add(static_cast<const Y*>(tensors.post_add)),
         mask(tensors.mask),
-        activation(tensors.activation),
         result(static_cast<Y*>(tensors.result)) {}
 
   template <class Fetch>
@@ -52,55 +95,58 @@ struct Normalize {
 
   template <class Lanes>
   FASTNORM_INLINE void operator()(const OutputMap<Vec>& map, int64_t i, Lanes lanes,
-                                  const Writing& writing) const {
-    Vec z = map(load(x + i, lanes));
-    if constexpr (kFused) {
-      if (post_add) z += load(post_add + i, lanes);
-      if (mask) store_signs(mask, i, z, lanes, writing.own);
-      z = activate<Y>(activation, z);
+                                  const Place& place) const {
+    Vec z = kForm == Form::staged ? load(place.staged, All{}) : map(load(x + i, lanes));
+    if constexpr (kForm == Form::added_relu) {
+      z += load(post_add + i, lanes);
+      if (mask) store_signs(mask, i, z, lanes, place.own);
     }
-    store(result + i, z, lanes, writing.streamed);
+    if constexpr (kForm == Form::relu || kForm == Form::added_relu) z = rectified(z);
+    store(result + i, z, lanes, place.streamed);
   }
 
   FASTNORM_INLINE void prefetch(int64_t i) const {
     cpu::prefetch(x, i);
-    if (kFused && post_add) cpu::prefetch(post_add, i);
+    if (kForm >= Form::added_relu && post_add) cpu::prefetch(post_add, i);
   }
 };
 
 // What both backward steps read.
-template <class X, class Y, bool kIsFused>
+template <class X, class Y, Form kItsForm>
 struct Upstream {
-  static constexpr bool kFused = kIsFused;
+  static constexpr Form kForm = kItsForm;
 
   const X* x;
   const Y* dy;
   const Y* post_add;
   const uint32_t* mask;
-  Activation activation;
+  bool activated;
 
   explicit Upstream(const Tensors& tensors)
       : x(static_cast<const X*>(tensors.x)),
         dy(static_cast<const Y*>(tensors.dy)),
         post_add(static_cast<const Y*>(tensors.post_add)),
         mask(tensors.mask),
-        activation(tensors.activation) {}
+        activated(tensors.activation) {}
 
-  // dy behind the activation, as exact as a Result can show. `value` is x.
-  template <class Result, class Lanes>
-  FASTNORM_INLINE Vec gradient(const OutputMap<Vec>& map, Vec value, int64_t i, Lanes lanes) const {
+  // dy behind the activation. `value` is x.
+  template <class Lanes>
+  FASTNORM_INLINE Vec gradient(const OutputMap<Vec>& map, Vec value, int64_t i, Lanes lanes,
+                               const float* slopes) const {
     const Vec given = load(dy + i, lanes);
-    if constexpr (!kFused) return given;
-    Vec z = mask ? load_signs(mask, i, lanes) : map(value);
-    if (post_add) z += load(post_add + i, lanes);
-    return only(pass_back<Result>(activation, z, given), lanes);
+    if constexpr (kForm == Form::relu) {
+      const Vec z = map(value);
+      return {activations::Relu().gradient(0, z.low, given.low),
+              activations::Relu().gradient(0, z.high, given.high)};
+    }
+    if constexpr (kForm == Form::added_relu) return select_by_signs(mask, i, lanes, given, Vec{});
+    return kForm == Form::staged && activated ? given * load(slopes, All{}) : given;
   }
 
-  // The sums also give the parameters' gradients, which may be float32 whatever x is.
   template <class Lanes>
-  FASTNORM_INLINE void add_terms(const OutputMap<Vec>& map, int64_t i, Lanes lanes, Vec& first,
-                                 Vec& second) const {
-    const Vec value = load(x + i, lanes), g = gradient<float>(map, value, i, lanes);
+  FASTNORM_INLINE void add_terms(const OutputMap<Vec>& map, int64_t i, Lanes lanes,
+                                 const float* slopes, Vec& first, Vec& second) const {
+    const Vec value = load(x + i, lanes), g = only(gradient(map, value, i, lanes, slopes), lanes);
     first += g;
     second += g * (value - map.centre);
   }
@@ -108,13 +154,13 @@ struct Upstream {
   FASTNORM_INLINE void prefetch(int64_t i) const {
     cpu::prefetch(x, i);
     cpu::prefetch(dy, i);
-    if (kFused && post_add) cpu::prefetch(post_add, i);
+    if (kForm == Form::staged && post_add) cpu::prefetch(post_add, i);
   }
 };
 
-// The fused form also serves frozen statistics, and may have no dx.
-template <class X, class Y, bool kFused>
-struct InputGradient : Upstream<X, Y, kFused> {
+// The staged form also serves frozen statistics, and may have no dx.
+template <class X, class Y, Form kForm>
+struct InputGradient : Upstream<X, Y, kForm> {
   struct Map {
     OutputMap<Vec> forward;
     GradientMap<Vec> backward;
@@ -123,39 +169,36 @@ struct InputGradient : Upstream<X, Y, kFused> {
   X* result;
   Y* dpost_add;
   bool frozen;
-  bool reads_x;
 
   explicit InputGradient(const Tensors& tensors)
-      : Upstream<X, Y, kFused>(tensors),
+      : Upstream<X, Y, kForm>(tensors),
         result(static_cast<X*>(tensors.result)),
         dpost_add(static_cast<Y*>(tensors.dpost_add)),
-        frozen(tensors.frozen),
-        reads_x(!frozen || (tensors.activation && !tensors.mask)) {}
+        frozen(tensors.frozen) {}
 
   template <class Fetch>
   FASTNORM_INLINE static Map map(const Maps& maps, Fetch fetch) {
     const OutputMap<Vec> forward = output_maps(maps, fetch);
-    return {forward,
-            {forward.centre, forward.scale, fetch(maps.feedback_slope),
-             fetch(maps.feedback_offset)}};
+    return {
+        forward,
+        {forward.centre, forward.scale, fetch(maps.feedback_slope), fetch(maps.feedback_offset)}};
   }
 
   template <class Lanes>
   FASTNORM_INLINE void operator()(const Map& map, int64_t i, Lanes lanes,
-                                  const Writing& writing) const {
-    const Vec value = !kFused || reads_x ? load(this->x + i, lanes) : Vec{};
-    const Vec g = this->template gradient<Y>(map.forward, value, i, lanes);
-    if constexpr (kFused) {
-      if (dpost_add) store(dpost_add + i, g, lanes, writing.streamed);
-      if (!result) return;
-    }
-    const Vec dx = kFused && frozen ? g * map.backward.scale : map.backward(value, g);
-    store(result + i, dx, lanes, writing.streamed);
+                                  const Place& place) const {
+    const bool without_x = kForm == Form::staged && frozen;
+    const Vec value = without_x ? Vec{} : load(this->x + i, lanes);
+    const Vec g = this->gradient(map.forward, value, i, lanes, place.staged);
+    if (kForm >= Form::added_relu && dpost_add) store(dpost_add + i, g, lanes, place.streamed);
+    if (kForm == Form::staged && !result) return;
+    store(result + i, without_x ? g * map.backward.scale : map.backward(value, g), lanes,
+          place.streamed);
   }
 
   FASTNORM_INLINE void prefetch(int64_t i) const {
-    if (kFused && !reads_x) return cpu::prefetch(this->dy, i);
-    Upstream<X, Y, kFused>::prefetch(i);
+    if (kForm == Form::staged && frozen && !this->activated) return cpu::prefetch(this->dy, i);
+    Upstream<X, Y, kForm>::prefetch(i);
   }
 };
 
@@ -170,20 +213,20 @@ class TypedFamily : public Family {
   ~TypedFamily() override { finish_streaming(); }
 
   void sums(const Box& box, const Maps& maps, const SlotSums& out) final {
-    tensors_.activation ? walker().reduce(box, maps, Upstream<X, Y, true>(tensors_), out)
-                        : walker().reduce(box, maps, Upstream<X, Y, false>(tensors_), out);
+    const bool records = box.finished && tensors_.result && !tensors_.mask &&
+                         box.slots.count * problem_.slot_elements() <= Stage::kMostRecorded;
+    stage_.begin(records && form() == Form::staged ? Stage::Mode::record : Stage::Mode::reuse);
+    with_step<Upstream>(form(), [&](const auto& step) { walker().reduce(box, maps, step, out); });
   }
 
   void normalize(const Box& box, const Maps& maps) final {
-    tensors_.activation || tensors_.post_add
-        ? walker().apply(box, maps, Normalize<X, Y, true>(tensors_))
-        : walker().apply(box, maps, Normalize<X, Y, false>(tensors_));
+    with_step<Normalize>(form(), [&](const auto& step) { walker().apply(box, maps, step); });
   }
 
   void input_gradient(const Box& box, const Maps& maps) final {
-    tensors_.activation || tensors_.frozen
-        ? walker().apply(box, maps, InputGradient<X, Y, true>(tensors_))
-        : walker().apply(box, maps, InputGradient<X, Y, false>(tensors_));
+    if (stage_.mode() == Stage::Mode::record) stage_.begin(Stage::Mode::replay);
+    with_step<InputGradient>(tensors_.frozen || !tensors_.result ? Form::staged : form(),
+                             [&](const auto& step) { walker().apply(box, maps, step); });
   }
 
  protected:
@@ -194,9 +237,44 @@ class TypedFamily : public Family {
     return box.ahead && !box.streamed ? static_cast<const Result*>(tensors_.result) : nullptr;
   }
 
+  // Stages `count` elements through `walk(prepare)` and the activation. Sums also give the
+  // parameters' gradients, which may be float32 whatever Y is.
+  template <class Walk>
+  FASTNORM_INLINE void fill_stage(int64_t count, bool for_sums, Walk walk) {
+    const Prepare<X, Y> prepare(tensors_);
+    if (prepare.backward && !prepare.activation) return;
+    stage_.advance(count);
+    if (stage_.mode() == Stage::Mode::replay) return;
+    walk(prepare);
+    activate(prepare.activation, prepare.backward ? Direction::backward : Direction::forward,
+             sizeof(Y) == 2 && !for_sums, stage_.values(), count);
+  }
+
   const ChannelProblem problem_;
+  Stage stage_;
 
  private:
+  Form form() const {
+    const bool adds = tensors_.post_add || tensors_.mask;
+    if (!tensors_.activation && !adds) return Form::plain;
+    if (tensors_.activation.kind != Activation::relu) return Form::staged;
+    if (!adds) return tensors_.dpost_add ? Form::staged : Form::relu;
+    // Forward reads post_add, and backward the mask in its place.
+    return (tensors_.dy ? !tensors_.post_add : !!tensors_.post_add) ? Form::added_relu
+                                                                    : Form::staged;
+  }
+
+  // A result wider than x comes from autocast on CUDA. Here it is rare, and gets no forms for ReLU.
+  template <template <class, class, Form> class Step, class Body>
+  void with_step(Form form, Body body) const {
+    if (form == Form::plain) return body(Step<X, Y, Form::plain>(tensors_));
+    if constexpr (std::is_same_v<X, Y>) {
+      if (form == Form::relu) return body(Step<X, Y, Form::relu>(tensors_));
+      if (form == Form::added_relu) return body(Step<X, Y, Form::added_relu>(tensors_));
+    }
+    body(Step<X, Y, Form::staged>(tensors_));
+  }
+
   Walker& walker() { return static_cast<Walker&>(*this); }
 
   const Tensors tensors_;

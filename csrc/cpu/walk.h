@@ -75,7 +75,8 @@ class Walk {
       Worker worker(index, walked_, tensors_, schedule_);
       const Range tasks = schedule_.tasks(index);
       for (int64_t task = tasks.first; task < tasks.end(); ++task) {
-        const Box box = schedule_.box(task);
+        Box box = schedule_.box(task);
+        box.finished = finishes_tiles();
         if (!box.empty()) body(worker, task, box);
       }
     });
@@ -110,9 +111,8 @@ class Walk {
   void set_output_maps(const Range& slots, const Statistic* statistics, const Maps maps) const {
     for_stretches(slots, [&](const Stretch& at) {
       for_slots(at, statistics[at.statistic],
-                [&](int64_t i, const Statistic& seen, const Line& line) FASTNORM_LAMBDA {
-                  maps.set(i, output_map(seen, line.weight, line.bias));
-                });
+                [&](int64_t i, const Statistic& seen, const Line& line)
+                    FASTNORM_LAMBDA { maps.set(i, output_map(seen, line.weight, line.bias)); });
     });
   }
 

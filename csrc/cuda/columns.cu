@@ -116,8 +116,7 @@ FASTNORM_DEVICE Swizzled<T> second_table(const ColumnsPlan& plan) {
 template <class X, class Y, int kLanes = kLanesOf<X, Y>>
 __global__ void __launch_bounds__(kBlockThreads, 3)
     forward(const __grid_constant__ LayerForward call, const __grid_constant__ ColumnsPlan plan,
-            const __grid_constant__ Input<X, kLanes> x, Stage stage,
-            Moments<float>* partials) {
+            const __grid_constant__ Input<X, kLanes> x, Stage stage, Moments<float>* partials) {
   const Seat<kLanes> seat(call.problem, plan);
   auto* const tile = shared_memory<Pack<X, kLanes>>();
   seat.stage(x, tile);

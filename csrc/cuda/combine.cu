@@ -50,8 +50,8 @@ FASTNORM_DEVICE void merge_teams(const Teams& teams, int64_t block, Term term, F
   if (output < teams.outputs && lane == 0) finish(output, merged);
 }
 
-// Sums down the columns of a matrix whose entries are N floats. A block takes kColumns neighbouring columns:
-// whole sectors, and still many blocks for a few hundred channels.
+// Sums down the columns of a matrix whose entries are N floats. A block takes kColumns neighbouring
+// columns: whole sectors, and still many blocks for a few hundred channels.
 constexpr int kColumns = 8;
 
 template <int N>
@@ -145,7 +145,8 @@ __global__ void __launch_bounds__(kBlockThreads)
       [&](int64_t s, const Moments<float>& moments) { call.finish(s, moments); });
 }
 
-// Two independent jobs share the launch: the first blocks merge each statistic, the others each slot.
+// Two independent jobs share the launch: the first blocks merge each statistic, the others each
+// slot.
 __global__ void __launch_bounds__(kBlockThreads)
     slot_statistics(const __grid_constant__ ChannelForward call, const Moments<float>* partials,
                     const Teams statistic_teams, const Teams slot_teams) {
@@ -287,8 +288,8 @@ void merge_slots(const Launcher& launch, const ChannelForward& call, const Momen
   const ChannelProblem& problem = call.problem;
   const Teams first = Teams::of(problem.statistics(), problem.members() * parts);
   const Teams second = Teams::of(call.slot_moments ? problem.slots() : 0, parts);
-  launch(slot_statistics, {first.blocks() + second.blocks(), kBlockThreads, kTeamScratchBytes}, call,
-         partials, first, second);
+  launch(slot_statistics, {first.blocks() + second.blocks(), kBlockThreads, kTeamScratchBytes},
+         call, partials, first, second);
 }
 
 void track_samples(const Launcher& launch, const ChannelForward& call) {

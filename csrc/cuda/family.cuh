@@ -38,8 +38,8 @@ void run_family(const ChannelForward& call, Runtime& runtime) {
       using Pass = std::decay_t<decltype(pass)>;
       const auto [cell_slots, parts] = plan.partials;
       auto* partials = runtime.workspace<Moments<float>>(problem.slots() / cell_slots * parts);
-      Kernels::run_reduce(launch, Forward<typename Pass::X, typename Pass::Y, false>::of(call), plan,
-                          partials);
+      Kernels::run_reduce(launch, Forward<typename Pass::X, typename Pass::Y, false>::of(call),
+                          plan, partials);
       const int64_t terms = problem.group_channels() / cell_slots * parts;
       work.by_slot ? merge_slots(launch, call, partials, parts)
                    : merge_statistics(launch, call, {partials, terms, terms, 1});

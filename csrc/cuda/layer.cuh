@@ -75,7 +75,8 @@ void run_stages(const Launcher& launch, const LayerBackward& call, Runtime& runt
                 int64_t parameter_rows, Kernel kernel) {
   const LayerProblem& problem = call.problem;
   Sums* const parameters =
-      call.gradients ? runtime.workspace<Sums>(problem.sets * parameter_rows * problem.width) : nullptr;
+      call.gradients ? runtime.workspace<Sums>(problem.sets * parameter_rows * problem.width)
+                     : nullptr;
   if (parts == 1 || !call.dx) {
     kernel(Stage::both, BackwardWorkspace{nullptr, nullptr, parameters});
   } else {

@@ -31,16 +31,17 @@ struct Widths {
   bool small;
 
   static Widths of(const LayerProblem& problem, Direction direction) {
-    return {kVectorBytes / std::max(size_of(problem.input), size_of(problem.output)), size_of(problem.input),
-            direction == Direction::backward ? size_of(problem.output) : 0,
+    return {kVectorBytes / std::max(size_of(problem.input), size_of(problem.output)),
+            size_of(problem.input), direction == Direction::backward ? size_of(problem.output) : 0,
             problem.elements() * size_of(problem.input) < kSmallTensorBytes};
   }
 
   int64_t vector_bytes() const { return lanes * (x_bytes + dy_bytes); }
 };
 
-std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widths, const RowsWork& work,
-                                 const Device& device, int64_t team, int64_t vectors) {
+std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widths,
+                                 const RowsWork& work, const Device& device, int64_t team,
+                                 int64_t vectors) {
   const int64_t lanes = widths.lanes, rows = problem.set_rows();
   const int64_t fold = lanes / std::gcd(problem.width, lanes);
   const int64_t parts = ceil_div(window(problem.width, problem.width, lanes), team * vectors);
@@ -48,7 +49,8 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
     return ceil_div(ceil_div(rows, fold), threads / team) * fold;
   };
   const auto fills = [&](int64_t threads) {
-    return problem.sets * std::max<int64_t>(rows / (threads / team), 1) * parts >= device.multiprocessors;
+    return problem.sets * std::max<int64_t>(rows / (threads / team), 1) * parts >=
+           device.multiprocessors;
   };
   int64_t threads = kBlockThreads;
   while (threads > std::max<int64_t>(team, kWarp) &&
@@ -57,12 +59,14 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
   }
   if (!widths.small && !fills(threads) && team * vectors > kWarp) return std::nullopt;
 
-  const int64_t by_registers = resident_blocks(work.direction, lanes, vectors) * kBlockThreads / threads;
+  const int64_t by_registers =
+      resident_blocks(work.direction, lanes, vectors) * kBlockThreads / threads;
   const int64_t in_flight = std::min<int64_t>(kBytesInFlight, device.shared_per_multiprocessor / 2);
   const int64_t stage_vectors = threads * vectors;
-  const int64_t depth = std::clamp<int64_t>(
-      in_flight / by_registers / (stage_vectors * (widths.vector_bytes() + lanes * work.added_bytes)), 1,
-      widths.dy_bytes && work.added_bytes ? kMostDepth / 2 : kMostDepth);
+  const int64_t depth =
+      std::clamp<int64_t>(in_flight / by_registers /
+                              (stage_vectors * (widths.vector_bytes() + lanes * work.added_bytes)),
+                          1, widths.dy_bytes && work.added_bytes ? kMostDepth / 2 : kMostDepth);
   RowsPlan plan = {};
   SharedLayout memory;
   memory.reserve(depth * stage_vectors * lanes * widths.x_bytes);
@@ -81,7 +85,8 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
   const int64_t resident = std::clamp<int64_t>(by_memory, 1, by_registers) * device.multiprocessors;
   const int64_t stacks = parts * problem.sets;  // of blocks that share columns and coefficients
   const int64_t filling = ceil_div(int64_t{device.multiprocessors}, stacks);
-  const int64_t most = std::min(round_up(std::max(rows / kRowsPerBlock, filling), fold), most_lanes(threads));
+  const int64_t most =
+      std::min(round_up(std::max(rows / kRowsPerBlock, filling), fold), most_lanes(threads));
   int64_t wanted = std::max(resident / stacks / fold * fold, round_up(filling, fold));
   // With many sets it may take more waves, and then the last should be nearly full too.
   while (wanted < most && problem.sets > 1 &&

@@ -22,8 +22,9 @@ FASTNORM_DEVICE void store_signs(uint32_t* mask, int64_t size, int64_t offset, c
     const int other = threadIdx.x % kWarp + (offset & 4 ? -1 : 1);
     const unsigned lanes = __activemask();
     const bool present = other >= 0 && other < kWarp && (lanes >> other & 1);
-    const long long theirs = __shfl_sync(lanes, whole ? static_cast<long long>(offset << 4 | bits) : -1ll,
-                                         present ? other : threadIdx.x % kWarp);
+    const long long theirs =
+        __shfl_sync(lanes, whole ? static_cast<long long>(offset << 4 | bits) : -1ll,
+                    present ? other : threadIdx.x % kWarp);
     whole = whole && theirs >> 4 == (offset ^ 4);
     if (whole && (offset & 4)) return;
     byte |= static_cast<uint32_t>(theirs) << 4;

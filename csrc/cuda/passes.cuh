@@ -162,7 +162,9 @@ struct Forward {
       merge_each<Partial>(
           tile.slots(), tile.cell_parts,
           [&](int slot, int i) { return partials[slot * tile.cell_parts + i]; },
-          [&](int slot, const Partial& own) { totals[slot] = call.finish_slot(locate(slot), own); });
+          [&](int slot, const Partial& own) {
+            totals[slot] = call.finish_slot(locate(slot), own);
+          });
       __syncthreads();
     }
     const int terms = by_slot ? tile.members() : tile.statistic_cells * tile.cell_parts;

@@ -139,7 +139,8 @@ class Planner {
     const int64_t rows = problem_.layers() * problem_.set_samples();
     const int64_t group = problem_.group_channels();
     const int64_t run = group * problem_.positions, pitch = problem_.channels * problem_.positions;
-    const int64_t tile_bytes = rows * run * (x_bytes_ + dy_bytes_) + problem_.members() * sizeof(OutputMap<float>);
+    const int64_t tile_bytes =
+        rows * run * (x_bytes_ + dy_bytes_) + problem_.members() * sizeof(OutputMap<float>);
     return choose_tile(run * x_bytes_, tile_bytes, 1, problem_.statistics(), [&](int64_t count) {
       // A tile of several sets holds whole ones, to add up their gradient sums on chip.
       if (count > problem_.groups) count -= count % problem_.groups;
@@ -227,7 +228,8 @@ class Planner {
     const int64_t group = problem_.group_channels(), layers = problem_.layers();
     const int64_t rows = layers * set_rows();
     const int64_t tile_bytes =
-        problem_.members() * (problem_.slot_elements() * (x_bytes_ + dy_bytes_) + sizeof(OutputMap<float>));
+        problem_.members() *
+        (problem_.slot_elements() * (x_bytes_ + dy_bytes_) + sizeof(OutputMap<float>));
     // Strips are made of whole vectors; folded rows cannot be cut at all.
     const int64_t unit = fold() > 1 ? problem_.groups : lanes_ / std::gcd(group, lanes_);
     plan_.tile_sets = 1;
@@ -238,7 +240,8 @@ class Planner {
       InterleavedReadOnce& kernel = plan_.interleaved.read_once;
       kernel.strips = strips(columns, set_rows());
       return adopt_tiles(blocks(kernel.strips) / layers, threads, rows * columns, count,
-                         std::max<int64_t>(layers * columns, threads * 4 / x_bytes_), kernel.memory);
+                         std::max<int64_t>(layers * columns, threads * 4 / x_bytes_),
+                         kernel.memory);
     });
   }
 
@@ -273,7 +276,9 @@ class Planner {
         reduce.chunks * reduce.fold};
     plan_.reduce_grid = {blocks(reduce), split_threads(),
                          static_cast<int>(split_threads() * lanes_ * partial_bytes_ +
-                                          round_up(reduce.strip_width, 8) * (backward_ && work_.fused ? sizeof(OutputMap<float>) : sizeof(float)))};
+                                          round_up(reduce.strip_width, 8) *
+                                              (backward_ && work_.fused ? sizeof(OutputMap<float>)
+                                                                        : sizeof(float)))};
 
     const Strips apply =
         split_strips(streaming_vectors(kInterleavedApplyVectors, kInterleavedApplyVectors));
@@ -297,7 +302,8 @@ class Planner {
 
 }  // namespace
 
-ChannelPlan make_plan(const ChannelProblem& problem, const ChannelWork& work, const Device& device) {
+ChannelPlan make_plan(const ChannelProblem& problem, const ChannelWork& work,
+                      const Device& device) {
   return Planner(problem, work, device).make();
 }
 

@@ -48,12 +48,9 @@ struct ChannelWork {
   bool masked;      // a mask is read
 
   static ChannelWork of(const ChannelForward& call) {
-    return {Direction::forward,
-            call.reduces() && call.y,
-            call.reduces_by_slot(),
-            call.activation || call.post_add || call.problem.layered,
-            call.post_add != nullptr,
-            false};
+    return {Direction::forward,       call.reduces() && call.y,
+            call.reduces_by_slot(),   call.activation || call.post_add || call.problem.layered,
+            call.post_add != nullptr, false};
   }
 
   static ChannelWork of(const ChannelBackward& call) {

@@ -82,8 +82,8 @@ FASTNORM_DEVICE bool mostly_whole_vectors(int64_t length) {
 template <class Pass, class Source, class CentringOf>
 FASTNORM_DEVICE typename Pass::Partial reduce_part(const Pass& pass, const Source& source,
                                                    const PlanarTeams& teams, int64_t start,
-                                                   int64_t pitch, int64_t part, CentringOf centring_of,
-                                                   bool active) {
+                                                   int64_t pitch, int64_t part,
+                                                   CentringOf centring_of, bool active) {
   constexpr int kLanes = Pass::kLanes;
   typename Pass::Accumulator accumulator;
   if (active) {
@@ -100,8 +100,8 @@ FASTNORM_DEVICE typename Pass::Partial reduce_part(const Pass& pass, const Sourc
         source, runs, teams.window, threadIdx.x & (teams.team - 1), teams.team,
         [&](const Place& place, const Vector<Pass, kLanes>& vector) {
           Element run[1][kLanes];
-          pass.template elements<1>({vector}, {source.mask_shift(place.offset)},
-                                    [&](int) { return centring; }, run);
+          pass.template elements<1>(
+              {vector}, {source.mask_shift(place.offset)}, [&](int) { return centring; }, run);
           const int first = greater(-place.lead, 0);
           const int end = lesser(runs.length - place.lead, +kLanes);
           if (mostly_whole && end - first == kLanes) {
@@ -214,7 +214,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   __syncthreads();
 
   source.skip_x = pass.applies_without_x();
-  apply_runs(pass, source, staged, plan.window, {maps, plan.plane, 0, tile.layers > 1 ? tile.width() : 0}, global.start, global.pitch);
+  apply_runs(pass, source, staged, plan.window,
+             {maps, plan.plane, 0, tile.layers > 1 ? tile.width() : 0}, global.start, global.pitch);
 }
 
 template <class Pass>
@@ -264,8 +265,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   }
   __syncthreads();
 
-  apply_runs(pass, pass.source, {start, 0, 1, length}, window, {maps, plan.plane, position, 0}, start,
-             0);
+  apply_runs(pass, pass.source, {start, 0, 1, length}, window, {maps, plan.plane, position, 0},
+             start, 0);
 }
 
 struct Kernels {
@@ -277,7 +278,8 @@ struct Kernels {
   template <class Pass>
   static void run_reduce(const Launcher& launch, const Pass& pass, const ChannelPlan& plan,
                          typename Pass::Partial* partials) {
-    launch(reduce<Pass>, plan.reduce_grid, pass, plan.planar.reduce, pass.call.problem.slots() / plan.partials.cell_slots, partials);
+    launch(reduce<Pass>, plan.reduce_grid, pass, plan.planar.reduce,
+           pass.call.problem.slots() / plan.partials.cell_slots, partials);
   }
 
   template <class Pass>

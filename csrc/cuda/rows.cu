@@ -94,7 +94,9 @@ struct Lines {
   bool has_bias;
 
   FASTNORM_DEVICE explicit Lines(const Seat<kLanes>& seat)
-      : weights(seat, seat.plan.weight), biases(seat, seat.plan.bias), has_bias(seat.plan.has_bias) {}
+      : weights(seat, seat.plan.weight),
+        biases(seat, seat.plan.bias),
+        has_bias(seat.plan.has_bias) {}
 
   // Needs a barrier before the tables are read.
   FASTNORM_DEVICE void fill(const Seat<kLanes>& seat, const Affine& affine) const {
@@ -230,7 +232,8 @@ __global__ void __launch_bounds__(kBlockThreads,
   const Ring<X, kLanes, kVectors> ring(x, call.x_rows, 0);
   const Ring<X, kLanes, kVectors> residuals(residual, call.residual_rows, plan.added);
   // Beside float32, either of the 16-bit dtypes: the ring only moves bits.
-  const Ring<Half, kLanes, kVectors> narrow_residuals(narrow_residual, call.residual_rows, plan.added);
+  const Ring<Half, kLanes, kVectors> narrow_residuals(narrow_residual, call.residual_rows,
+                                                      plan.added);
   const bool narrow = sizeof(X) == 4 && call.residual_dtype != Dtype::float32;
   const Lines<kLanes> lines(seat);
   TeamSum team_sum(plan);
@@ -362,7 +365,9 @@ FASTNORM_DEVICE void publish(const Seat<kLanes>& seat, const Sums (&sums)[kVecto
       for (int at = c; at < blockDim.x * kLanes; at += columns) total = merge(total, exchange[at]);
       const int column = j * columns + c;
       if (seat.owns(column)) {
-        store_record(parameters + int64_t{blockIdx.x / seat.plan.parts} * seat.width + seat.lead + column, total);
+        store_record(
+            parameters + int64_t{blockIdx.x / seat.plan.parts} * seat.width + seat.lead + column,
+            total);
       }
     }
   }
@@ -465,7 +470,8 @@ __global__ void __launch_bounds__(kBlockThreads,
             for (int i = 0; i < kLanes; ++i) values[i] += added[i];
           }
           const int64_t offset = row * seat.width + seat.lead + seat.vector(j) * kLanes;
-          Pack<X, kLanes>::of(values).store(static_cast<X*>(call.dx) + offset, cover.first, cover.end);
+          Pack<X, kLanes>::of(values).store(static_cast<X*>(call.dx) + offset, cover.first,
+                                            cover.end);
           if (sizeof(X) == 2 || !call.dresidual) continue;
           const auto copy = call.residual_dtype == Dtype::float16
                                 ? Pack<Half, kLanes>::of(values)

@@ -29,8 +29,8 @@ struct GlobalSource {
   // Vectors that a thread loads before it uses the first: 64 bytes and more in flight. A step with
   // an activation is long, and is unrolled no further than that takes.
   template <int N, bool kActivated>
-  static constexpr int kBatch = !Pass::kBackward ? 4 * kVectorBytes / (sizeof(X) * kLanes)
-                                : !kActivated    ? 4
+  static constexpr int kBatch = !Pass::kBackward         ? 4 * kVectorBytes / (sizeof(X) * kLanes)
+                                : !kActivated            ? 4
                                 : sizeof(X) == sizeof(Y) ? 2
                                                          : 3;
 

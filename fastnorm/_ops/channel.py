@@ -15,7 +15,7 @@ from fastnorm._ops.gradients import (
     through_formula,
 )
 from fastnorm._ops.route import EAGER, TRACED, call, direct_apply, route
-from fastnorm._ops.schemas import empty_like_channel_input, library, ops
+from fastnorm._ops.schemas import channels_innermost, empty_like_channel_input, library, ops
 
 # x, weight, bias, pre_bias, scale, shift and post_add. The three in the middle are
 # [1 or samples, channels], and post_add has the result's dtype.
@@ -93,6 +93,20 @@ def save(
     ctx.save_for_backward(x, weight, bias, pre_bias, scale, shift, post_add, *kept)
     ctx.options = options
     ctx.eps = eps
+    ctx.strides = None if kept[2] is None else x.stride()
+
+
+def saved_by(ctx: Any) -> Operands:
+    """A mask is in the order of x's memory, which a saved-tensor hook may not have kept."""
+    saved = ctx.saved_tensors
+    if ctx.strides is None or saved[0].stride() == ctx.strides:
+        return saved
+    x = saved[0]
+    innermost = channels_innermost(x.shape, ctx.strides)
+    return (
+        x.movedim(1, -1).contiguous().movedim(-1, 1) if innermost else x.contiguous(),
+        *saved[1:],
+    )
 
 
 def gradients(
@@ -112,7 +126,7 @@ def _gate(dy: Tensor, x: Tensor, mask: Tensor, slope: float) -> Tensor:
 
 
 def plain_gradients(ctx: Any, dy: Tensor, gather: _reference.Gather | None = None) -> Gradients:
-    x, weight, bias, *modifiers, post_add, statistics, _, mask = ctx.saved_tensors
+    x, weight, bias, *modifiers, post_add, statistics, _, mask = saved_by(ctx)
     groups, across_batch, frozen, kind, slope = ctx.options
     if mask is not None:
         dy, kind = _gate(dy.to(torch.float32), x, mask, slope), 0
@@ -132,7 +146,7 @@ def plain_gradients(ctx: Any, dy: Tensor, gather: _reference.Gather | None = Non
 def _gradients(ctx: Any, dy: Tensor) -> Gradients:
     if differentiated_again():
         return plain_gradients(ctx, dy)
-    return gradients(ctx, dy, ctx.saved_tensors)
+    return gradients(ctx, dy, saved_by(ctx))
 
 
 class _Eager(torch.autograd.Function):

@@ -24,9 +24,22 @@ def transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def _exporting() -> bool:
+    # Some releases of Dynamo take the public is_exporting() to be true under torch.compile too.
+    return torch.compiler._is_exporting_flag
+
+
+_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def recorded() -> bool:
+    """Whether operators are being written down for a program that may run without fastnorm."""
+    return torch.jit.is_tracing() or _exporting()
+
+
 def route(operands: Sequence[Any]) -> str:
     x = operands[0]
-    if x.dtype is torch.float64 or transformed():
+    if x.dtype is torch.float64 or transformed() or recorded():
         return REFERENCE
     if not (x.is_cpu and _native.cpu_problem is None) and not _native.has_kernels(x.device):
         return REFERENCE
@@ -35,7 +48,7 @@ def route(operands: Sequence[Any]) -> str:
     for tensor in operands:
         if tensor is not None and type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
             return REFERENCE
-    return REFERENCE if torch._C._is_tracing() else EAGER
+    return EAGER
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

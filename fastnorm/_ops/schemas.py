@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,21 +61,22 @@ SCHEMAS = {
 }
 
 library = torch.library.Library("fastnorm", "DEF")
-for _name, _schema in SCHEMAS.items():
-    library.define(_name + _schema, tags=(torch.Tag.needs_exact_strides,))
+for _name in SCHEMAS:
+    library.define(_name + SCHEMAS[_name], tags=(torch.Tag.needs_exact_strides,))
 
 ops: Any = torch.ops.fastnorm
 
 
+def channels_innermost(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Like the next, this follows csrc/bindings/layouts.cpp."""
+    if sizes[1] == 1 or strides[1] == 0:
+        return False
+    return all(sizes[i] == 1 or strides[i] > strides[1] for i in range(2, len(sizes)))
+
+
 def empty_like_channel_input(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Follows dense_channel_strides in csrc/bindings/layouts.cpp."""
     sizes, strides = x.shape, x.stride()
-    positions = range(2, x.dim())
-    innermost = (
-        sizes[1] != 1
-        and strides[1] != 0
-        and all(sizes[i] == 1 or strides[i] > strides[1] for i in positions)
-    )
+    positions, innermost = range(2, x.dim()), channels_innermost(sizes, strides)
     order = [0, *positions, 1] if innermost else [0, 1, *positions]
     dense = torch.empty_permuted(sizes, order, dtype=dtype, device=x.device)
     same = all(sizes[i] == 1 or strides[i] == dense.stride(i) for i in order)

@@ -56,7 +56,7 @@ class _Synchronized(torch.autograd.Function):
             gather = _differentiable_gather(ctx.peers)
             return (*channel.plain_gradients(ctx, dy, gather), None, None)
         # The parameters' gradients stay this process's own: DistributedDataParallel averages them.
-        saved, sums = ctx.saved_tensors, (None, None)
+        saved, sums = channel.saved_by(ctx), (None, None)
         if ctx.needs_input_grad[0] or ctx.needs_input_grad[3]:  # x or pre_bias
             groups, _, _, *activation = ctx.options
             sums = call(ops.channel_sums, dy, *saved[:8], saved[9], groups, *activation)

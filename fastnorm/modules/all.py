@@ -1,3 +1,5 @@
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
@@ -5,6 +7,15 @@ from fastnorm import _channel_calls
 from fastnorm._fusion import Fusion
 from fastnorm.modules._base import Norm
 from fastnorm.modules.batch import tracking_of
+
+
+def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    z = y.transpose(1, -1)
+    if weight is not None:
+        z = z * weight
+    if bias is not None:
+        z = z + bias
+    return z.transpose(1, -1).to(y.dtype)
 
 
 # Not a _BatchNorm: tools that replace or fold those would take its statistics to be per channel.
@@ -17,11 +28,12 @@ class AllNorm(Norm):
     if `across_batch`, as BatchNorm's are and the others' are not.
     """
 
-    weight: Tensor | None
-    bias: Tensor | None
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    num_batches_tracked: Tensor | None
+    if TYPE_CHECKING:  # TorchScript would take annotated buffers for plain attributes
+        weight: Tensor | None
+        bias: Tensor | None
+        running_mean: Tensor | None
+        running_var: Tensor | None
+        num_batches_tracked: Tensor | None
 
     def __init__(
         self,
@@ -88,6 +100,21 @@ class AllNorm(Norm):
             tracking_of(self),
             fusion,
         )
+
+    def _stock_forward(self, input: Tensor) -> Tensor:
+        x = input.reshape(input.size(0), self.num_groups, -1)
+        mean, variance, counter = self.running_mean, self.running_var, self.num_batches_tracked
+        share = 0.0
+        if self.training and counter is not None:
+            counter.add_(1)
+            momentum = self.momentum
+            share = 1.0 / float(counter) if momentum is None else momentum
+        own = self.training or mean is None
+        if self.across_batch:
+            y = nn.functional.batch_norm(x, mean, variance, None, None, own, share, self.eps)
+        else:
+            y = nn.functional.instance_norm(x, mean, variance, None, None, own, share, self.eps)
+        return _affine(y.reshape_as(input), self.weight, self.bias)
 
     def extra_repr(self) -> str:
         names = ("num_groups", "across_batch", "eps", "momentum", "affine", "track_running_stats")

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from fastnorm import _channel_calls
 from fastnorm._channel_calls import Tracking
 from fastnorm._fusion import Fusion
-from fastnorm.modules._base import Norm
+from fastnorm.modules._base import Norm, borrowed, in_suggested_format
 
 
 def tracking_of(module: Any) -> Tracking:
@@ -19,6 +19,11 @@ def tracking_of(module: Any) -> Tracking:
 
 
 class _BatchNorm(Norm, nn.modules.batchnorm._BatchNorm):
+    _stock_forward = borrowed(nn.modules.batchnorm._BatchNorm.forward)
+
+    def _stock_strides(self, input: Tensor, y: Tensor) -> Tensor:
+        return in_suggested_format(input, y)
+
     def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         self._check_input_dim(input)
         return _channel_calls.batch_norm(

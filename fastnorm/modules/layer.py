@@ -1,28 +1,59 @@
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
-from fastnorm import functional
+from fastnorm import _layer_calls, functional
 from fastnorm._fusion import Fusion
-from fastnorm.modules._base import Norm, NormOfX
+from fastnorm.modules._base import (
+    Norm,
+    borrowed,
+    forward_taking,
+    in_suggested_format,
+    promoted_by_autocast,
+)
 
 
-class LayerNorm(Norm, nn.LayerNorm):
+class _LayerNorm(Norm):
+    def _default_dtype(self, input: Tensor) -> torch.dtype:
+        return promoted_by_autocast(input)
+
+
+class _RMSNorm(Norm):
+    forward = _own_forward = forward_taking("x")
+
+    def _default_dtype(self, input: Tensor) -> torch.dtype:
+        return promoted_by_autocast(input) if _layer_calls.RMS_AUTOCASTS else input.dtype
+
+    def _stock_strides(self, input: Tensor, y: Tensor) -> Tensor:
+        return in_suggested_format(input, y)
+
+
+class LayerNorm(_LayerNorm, nn.LayerNorm):
     """`torch.nn.LayerNorm` on fastnorm's kernels."""
 
+    _over_rows = True
+    _stock_forward = borrowed(nn.LayerNorm.forward)
+
     def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
-        return functional.layer_norm(
-            input, self.normalized_shape, self.weight, self.bias, self.eps, **fusion._asdict()
-        )
+        given = (self.normalized_shape, self.weight, self.bias, self.eps)
+        if has_torch_function((input, *given, *fusion)):
+            return functional.layer_norm(input, *given, **fusion._asdict())
+        return _layer_calls.layer_norm(input, None, *given, 0.0, fusion)[0]
 
 
-class RMSNorm(NormOfX, nn.RMSNorm):
+class RMSNorm(_RMSNorm, nn.RMSNorm):
     """`torch.nn.RMSNorm` on fastnorm's kernels."""
 
+    _over_rows = True
+    _stock_forward = borrowed(nn.RMSNorm.forward)
+
     def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
-        return functional.rms_norm(
-            input, self.normalized_shape, self.weight, self.eps, **fusion._asdict()
-        )
+        given = (self.normalized_shape, self.weight, self.eps)
+        if has_torch_function((input, *given, *fusion)):
+            return functional.rms_norm(input, *given, **fusion._asdict())
+        return _layer_calls.rms_norm(input, None, *given, 0.0, fusion)[0]
 
 
 def _check_channels(input: Tensor, normalized_shape: tuple[int, ...]) -> None:
@@ -33,30 +64,42 @@ def _check_channels(input: Tensor, normalized_shape: tuple[int, ...]) -> None:
         )
 
 
-class LayerNorm2d(Norm, nn.LayerNorm):
+class LayerNorm2d(_LayerNorm, nn.LayerNorm):
     """Layer norm over the channels of an input of any rank from 3, in either layout.
 
     The arguments after `eps` are those of `torch.nn.LayerNorm`.
     """
 
+    _over_last = borrowed(nn.LayerNorm.forward, "_over_last")
+
     def __init__(self, num_channels: int, eps: float = 1e-5, *args: Any, **kwargs: Any) -> None:
         super().__init__(num_channels, eps, *args, **kwargs)
+
+    def _stock_forward(self, input: Tensor) -> Tensor:
+        last = input.dim() - 1
+        return self._over_last(input.movedim(1, last)).movedim(last, 1)
 
     def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         _check_channels(input, self.normalized_shape)
         return functional.layer_norm_2d(input, self.weight, self.bias, self.eps, **fusion._asdict())
 
 
-class RMSNorm2d(NormOfX, nn.RMSNorm):
+class RMSNorm2d(_RMSNorm, nn.RMSNorm):
     """RMS norm over the channels of an input of any rank from 3, in either layout.
 
     The arguments after `eps` are those of `torch.nn.RMSNorm`.
     """
 
+    _over_last = borrowed(nn.RMSNorm.forward, "_over_last")
+
     def __init__(
         self, num_channels: int, eps: float | None = None, *args: Any, **kwargs: Any
     ) -> None:
         super().__init__(num_channels, eps, *args, **kwargs)
+
+    def _stock_forward(self, input: Tensor) -> Tensor:
+        last = input.dim() - 1
+        return self._over_last(input.movedim(1, last)).movedim(last, 1)
 
     def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         _check_channels(input, self.normalized_shape)

@@ -1,25 +1,51 @@
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from fastnorm.modules._sites import is_plain_activation, takes_keywords
+from fastnorm import _activations
+from fastnorm.modules._base import Norm, borrowed
+from fastnorm.modules._sites import Site, is_traced, may_pass_through
+
+
+def activation_after(modules: list[Any], index: int) -> tuple[Any, ...]:
+    """The modules after this one up to an activation, if those before it may do nothing."""
+    end = index + 1
+    while end < len(modules) and may_pass_through(modules[end]):
+        end += 1
+    found = end < len(modules) and _activations.of_module(modules[end]) is not None
+    return tuple(modules[index + 1 : end + 1]) if found else ()
 
 
 class Sequential(nn.Sequential):
     """An `nn.Sequential` that runs a fastnorm layer and the activation after it as one call.
 
-    A pair runs as two calls whenever either has a hook or a `forward` of its own.
+    An identity or an idle dropout may stand between them. They run as separate calls whenever one
+    of them has a hook or a `forward` of its own.
     """
 
-    def forward(self, input: Any) -> Any:
+    __jit_ignored_attributes__ = ("_conversion",)
+
+    _stock_forward = borrowed(nn.Sequential.forward)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return self._run(input)
+        return self._stock_forward(input)
+
+    def _sites(self) -> dict[int, Site]:
         modules = list(self)
-        done = -1
-        for i, module in enumerate(modules):
-            if i == done:
-                continue
-            following = modules[i + 1] if i + 1 < len(modules) else None
-            if takes_keywords(module) and is_plain_activation(following):
-                input, done = module(input, activation=following), i + 1
-            else:
+        found = (
+            (i, activation_after(modules, i)) for i, m in enumerate(modules) if isinstance(m, Norm)
+        )
+        return {i: Site(modules[i], following) for i, following in found if following}
+
+    def _run(self, input: Any) -> Any:
+        sites = {} if is_traced(input) else self._sites()
+        done = 0
+        for i, module in enumerate(self):
+            if i in sites:
+                input, done = sites[i].run(input), i + 1 + len(sites[i].following)
+            elif i >= done:
                 input = module(input)
         return input

@@ -1,12 +1,10 @@
-import functools
 from typing import Any
 
 from torch import Tensor, distributed, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from fastnorm import _channel_calls
 from fastnorm._fusion import Fusion
-from fastnorm.modules._base import Norm
+from fastnorm.modules._base import Norm, borrowed, in_suggested_format
 from fastnorm.modules.batch import tracking_of
 
 _STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
@@ -17,6 +15,11 @@ class SyncBatchNorm(Norm, nn.SyncBatchNorm):
 
     Processes may hold batches of different sizes, or empty ones.
     """
+
+    _stock_forward = borrowed(nn.SyncBatchNorm.forward)
+
+    def _stock_strides(self, input: Tensor, y: Tensor) -> Tensor:
+        return in_suggested_format(input, y)
 
     def _normalize(self, input: Tensor, fusion: Fusion) -> Tensor:
         self._check_input_dim(input)
@@ -60,21 +63,3 @@ class SyncBatchNorm(Norm, nn.SyncBatchNorm):
         if hasattr(old, "qconfig"):
             new.qconfig = old.qconfig
         return new.train(old.training)
-
-
-def _admit_to_ddp_on_the_cpu() -> None:
-    """DistributedDataParallel refuses any instance of nn.SyncBatchNorm in a CPU model, because
-    stock's has no CPU kernels. Its check is kept, but no longer shown fastnorm's layers."""
-    check = getattr(DistributedDataParallel, "_passing_sync_batchnorm_handle", None)
-    if check is None:
-        return
-
-    @functools.wraps(check)
-    def check_the_others(self: DistributedDataParallel, module: nn.Module) -> None:
-        layers = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
-        check(self, nn.ModuleList(x for x in layers if not isinstance(x, SyncBatchNorm)))
-
-    DistributedDataParallel._passing_sync_batchnorm_handle = check_the_others  # type: ignore[method-assign]
-
-
-_admit_to_ddp_on_the_cpu()

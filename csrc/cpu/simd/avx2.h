@@ -13,6 +13,8 @@ constexpr Bits kLaneIndices = {0, 1, 2, 3, 4, 5, 6, 7};
 
 namespace fastnorm::cpu {
 
+constexpr bool kMasksAreCheap = false;
+
 struct First {
   int count;
 
@@ -90,11 +92,15 @@ FASTNORM_INLINE Vec load(const Half* p, Lanes lanes) {
   const Words words = load_words(p, lanes);
   return {_mm256_cvtph_ps(words.low), _mm256_cvtph_ps(words.high)};
 }
+// A load fills both halves of the register for free, and one shuffle then places each word.
+FASTNORM_INLINE Register from_bfloat16(__m128i words) {
+  const Bits upper_halves = 0x01008080u + kLaneIndices * 0x02020000u;
+  return Register(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(words), __m256i(upper_halves)));
+}
 template <class Lanes>
 FASTNORM_INLINE Vec load(const BFloat16* p, Lanes lanes) {
   const Words words = load_words(p, lanes);
-  return {Register(Bits(_mm256_cvtepu16_epi32(words.low)) << 16),
-          Register(Bits(_mm256_cvtepu16_epi32(words.high)) << 16)};
+  return {from_bfloat16(words.low), from_bfloat16(words.high)};
 }
 
 FASTNORM_INLINE void store(float* p, Vec v, All) {
@@ -114,13 +120,28 @@ FASTNORM_INLINE void store(Half* p, Vec v, Lanes lanes) {
   constexpr int kRounding = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
   store_words(p, {_mm256_cvtps_ph(v.low, kRounding), _mm256_cvtps_ph(v.high, kRounding)}, lanes);
 }
+// Half of the last place is added as a float, which keeps NaN and infinity. A tie then has a lower
+// half of zero, and is made even. Subnormals may lose their last bit.
 template <class Lanes>
 FASTNORM_INLINE void store(BFloat16* p, Vec v, Lanes lanes) {
-  // Packing works within 128-bit halves; the permutation restores the order.
-  const __m256i packed = _mm256_packus_epi32(__m256i(to_bfloat16_bits<Bits>(v.low)),
-                                             __m256i(to_bfloat16_bits<Bits>(v.high)));
-  const __m256i words = _mm256_permute4x64_epi64(packed, 0b11011000);
-  store_words(p, {_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)}, lanes);
+  const auto halves = [](Register r) {
+    const Bits upper_then_lower = {0x07060302, 0x0f0e0b0a, 0x05040100, 0x0d0c0908,
+                                   0x07060302, 0x0f0e0b0a, 0x05040100, 0x0d0c0908};
+    return _mm256_shuffle_epi8(__m256i(Register(Bits(r) & 0xff800000u) * 0x1p-8f + r),
+                               __m256i(upper_then_lower));
+  };
+  const __m256i low = halves(v.low), high = halves(v.high);
+  const __m256i ties = _mm256_subs_epu16(_mm256_set1_epi16(1), _mm256_unpackhi_epi64(low, high));
+  // Unpacking works within 128-bit halves; the permutation restores the order.
+  const __m256i words = _mm256_permute4x64_epi64(
+      _mm256_andnot_si256(ties, _mm256_unpacklo_epi64(low, high)), 0b11011000);
+  if constexpr (std::is_same_v<Lanes, All>) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), words);
+  } else if constexpr (std::is_same_v<Lanes, Streamed>) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(p), words);
+  } else {
+    store_words(p, {_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)}, lanes);
+  }
 }
 
 FASTNORM_INLINE Vec only(Vec v, First lanes) {

@@ -15,6 +15,8 @@ constexpr Bits kLaneIndices = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
 
 namespace fastnorm::cpu {
 
+constexpr bool kMasksAreCheap = true;
+
 struct First {
   int count;
   __mmask32 mask;

@@ -13,6 +13,8 @@ namespace fastnorm::cpu {
 
 using Words = uint16_t __attribute__((vector_size(8)));
 
+constexpr bool kMasksAreCheap = false;
+
 struct First {
   uint32_t count;
 

@@ -9,6 +9,18 @@ constexpr int kLanes = 2 * sizeof(Register) / sizeof(float);
 struct Vec {
   Register low;
   Register high;
+
+  FASTNORM_INLINE Vec() : low{}, high{} {}
+  FASTNORM_INLINE Vec(Register low, Register high) : low(low), high(high) {}
+
+  // Written out, because GCC copies a trivial struct of this size through the stack, in pieces that
+  // the loads after them have to wait for.
+  FASTNORM_INLINE Vec(const Vec& other) : low(other.low), high(other.high) {}
+  FASTNORM_INLINE Vec& operator=(const Vec& other) {
+    low = other.low;
+    high = other.high;
+    return *this;
+  }
 };
 
 FASTNORM_INLINE Vec splat(float value) { return {value - Register{}, value - Register{}}; }

@@ -1,0 +1,68 @@
+"""The whole models that are measured. Each imports its library only when it is built."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Network(NamedTuple):
+    library: str
+    build: Callable[[], nn.Module]
+    cpu_shape: tuple[int, ...]
+    gpu_shape: tuple[int, ...]
+    vocabulary: int = 0  # if the input is tokens
+
+    def input(self, device: torch.device) -> Tensor:
+        shape = self.gpu_shape if device.type == "cuda" else self.cpu_shape
+        return (
+            torch.randint(self.vocabulary, shape) if self.vocabulary else torch.randn(shape)
+        ).to(device)
+
+
+def _resnet(norm: Callable[[int], nn.Module]) -> nn.Module:
+    from torchvision.models import resnet50
+
+    return resnet50(norm_layer=norm)
+
+
+def _timm(name: str) -> nn.Module:
+    from timm import create_model
+
+    return create_model(name)
+
+
+def _vae_decoder() -> nn.Module:
+    from diffusers.models.autoencoders.vae import Decoder
+
+    return Decoder(4, 3, ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512))
+
+
+def _llama() -> nn.Module:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
+    config = AutoConfig.for_model(
+        "llama", vocab_size=2000, num_hidden_layers=4, use_cache=False, **sizes
+    )
+    return AutoModelForCausalLM.from_config(config)
+
+
+_IMAGES = ((8, 3, 224, 224), (128, 3, 224, 224))
+_RESNET_NORMS = {
+    "batch": nn.BatchNorm2d,
+    "group": functools.partial(nn.GroupNorm, 32),
+    "none": nn.Identity,
+}
+NETWORKS = {
+    **{
+        f"resnet50_{name}": Network("torchvision", functools.partial(_resnet, norm), *_IMAGES)  # type: ignore[arg-type]
+        for name, norm in _RESNET_NORMS.items()
+    },
+    "efficientnet_b0": Network("timm", functools.partial(_timm, "efficientnet_b0"), *_IMAGES),
+    "convnext_t": Network("timm", functools.partial(_timm, "convnext_tiny"), *_IMAGES),
+    "sd_vae_decoder": Network("diffusers", _vae_decoder, (1, 4, 12, 12), (2, 4, 64, 64)),
+    "llama_small": Network("transformers", _llama, (4, 256), (32, 1024), vocabulary=2000),
+}

@@ -1,0 +1,176 @@
+"""Decides what becomes of each module, without changing any."""
+
+import inspect
+import re
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from fastnorm._convert import classes, probe, recipes
+from fastnorm._convert.blocks import BLOCKS
+from fastnorm._convert.norms import TAIL
+from fastnorm.modules._base import Norm
+from fastnorm.modules.sequential import Sequential, activation_after
+
+_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "diffusers", "monai")
+_STOCK_NORMS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.modules.batchnorm._NormBase)
+_PARAMETRIZATIONS = ("_WeightNorm", "_SpectralNorm")
+_KNOWN_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
+# What a subclass may define anew and still compute the same.
+_HARMLESS = {"__init__", "extra_repr", "__repr__", "reset_parameters", "_load_from_state_dict"}
+
+
+class Choice(NamedTuple):
+    cls: type | None  # None if the module is left
+    reason: str = ""
+    findings: dict[str, Any] | None = None
+
+
+def _left(reason: str) -> Choice:
+    return Choice(None, reason)
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether it is one, or is named like one and has none inside."""
+    cls = classes.original_of(module)
+    if isinstance(module, (Norm, *_STOCK_NORMS)) or recipes.registered(cls):
+        return True
+    names = [getattr(module, "original_name", ""), *(each.__name__ for each in cls.__mro__)]
+    # One that holds other layers has to end in it, unlike a NoLayerNormConvLayer.
+    holds = any(child._parameters for child in module.children())
+    named = any(re.search("norm$" if holds else "norm(?!al)", name.lower()) for name in names)
+    if not named or isinstance(module, nn.Sequential) or cls.__name__ in _PARAMETRIZATIONS:
+        return False
+    return not any(is_norm(inner) for inner in module.modules() if inner is not module)
+
+
+def _from_library(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).partition(".")[0] in (*_LIBRARIES, "builtins")
+
+
+def _foreign_code(module: nn.Module, cls: type) -> str | None:
+    """Why its `forward` may not be a known library's."""
+    if "forward" in vars(module):
+        return "its forward has been replaced on the instance"
+    for index, each in enumerate(cls.__mro__):
+        if _from_library(each):
+            continue
+        for name, value in vars(each).items():
+            is_code = callable(value) or isinstance(value, property)
+            if (
+                is_code
+                and name not in _HARMLESS
+                and any(hasattr(b, name) for b in cls.__mro__[index + 1 :])
+            ):
+                return f"{each.__name__} has a {name} of its own; see fastnorm.register_recipe"
+    return None if _from_library(cls.forward) else "its class's forward has been patched"  # type: ignore[attr-defined]
+
+
+def _unfit(module: nn.Module, cls: Any, is_registered: bool) -> str | None:
+    arguments = list(inspect.signature(cls.forward).parameters.values())[1:]
+    if len(arguments) != 1 or arguments[0].kind is not inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        return "its forward takes more than one tensor"
+    if "parametrizations" in module._modules:
+        return "it is parametrized, so its forward cannot be checked"
+    extra = [name for name in (*module._parameters, *module._buffers) if name not in _KNOWN_TENSORS]
+    extra += [name for name in module._modules if name not in TAIL]
+    return f"no recipe knows its {extra[0]}" if extra and not is_registered else None
+
+
+class Chooser:
+    """Remembers its probes, since a model has many layers of a kind."""
+
+    def __init__(self) -> None:
+        self._probed: dict[Any, Choice] = {}
+
+    def _once(self, module: nn.Module, cls: type, decide: Any) -> Choice:
+        tensors = (*module._parameters.items(), *module._buffers.items())
+        key = (
+            cls,
+            tuple((name, _comparable(value)) for name, value in probe.settings_of(module).items()),
+            tuple((name, None if tensor is None else tensor.shape) for name, tensor in tensors),
+            tuple(
+                (name, type(child) is nn.Identity, child is None)
+                for name, child in module._modules.items()
+            ),
+        )
+        if key not in self._probed:
+            with probe.isolated():
+                self._probed[key] = decide(module, cls)
+        return self._probed[key]
+
+    def norm(self, module: nn.Module) -> Choice:
+        cls = classes.original_of(module)
+        if issubclass(cls, Norm):
+            return _left("it is a fastnorm layer already")
+        if isinstance(module, LazyModuleMixin):
+            return _left("it is lazy; run the model once before converting it")
+        if hasattr(module, "original_name"):
+            return _left("it is compiled to TorchScript")
+        is_registered = recipes.registered(cls) is not None
+        if reason := _foreign_code(module, nn.Module if is_registered else cls):
+            return _left(reason)
+        if cls in classes.OURS:
+            same = cls.forward is classes.OURS[cls]._stock_forward.__wrapped__
+            return (
+                Choice(classes.OURS[cls]) if same else _left("its class's forward has been patched")
+            )
+        if vars(module).get("_fast_norm"):
+            return _left("timm's fast norm is on, which has its own dtypes under autocast")
+        if reason := _unfit(module, cls, is_registered):
+            return _left(reason)
+        return self._once(module, cls, _by_recipe)
+
+    def container(self, module: nn.Module, norms: set[nn.Module]) -> Choice:
+        """`norms` are those that will take the fusion keywords."""
+        cls = classes.original_of(module)
+        if not any(child in norms for child in module._modules.values()):
+            return _left("")
+        if isinstance(module, nn.Sequential) and not issubclass(cls, Sequential):
+            children = list(module._modules.values())
+            fuses = any(
+                c in norms and activation_after(children, i) for i, c in enumerate(children)
+            )
+            if (
+                not fuses
+                or cls.forward is not Sequential._stock_forward.__wrapped__
+                or "forward" in vars(module)
+            ):
+                return _left("")
+            return Choice(classes.OURS.get(cls) or classes.derived(cls, classes.SEQUENTIAL))
+        names = [
+            f"{each.__module__}.{each.__qualname__}"
+            for each in cls.__mro__
+            if "forward" in vars(each)
+        ]
+        if names[0] not in BLOCKS:
+            return _left("")
+        if reason := _foreign_code(module, cls):
+            return _left(reason)
+
+        def decide(module: nn.Module, cls: type) -> Choice:
+            if probe.block_matches(module, cls, names[0]):
+                return Choice(classes.derived(cls, names[0]))
+            return _left("its forward is not the one that fastnorm knows")
+
+        return self._once(module, cls, decide)
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_comparable, value))
+    return value if isinstance(value, bool | int | float | str | None) else id(value)
+
+
+def _by_recipe(module: nn.Module, cls: type) -> Choice:
+    registered = recipes.registered(cls)
+    for recipe in [registered] if registered else recipes.candidates(cls):
+        try:
+            findings = probe.NormProbe(module, cls, recipe).findings()
+        except Exception as error:
+            return _left(f"it could not be checked: {type(error).__name__}: {error}")
+        if findings:
+            return Choice(classes.derived(cls, recipe.name), findings=findings)
+    which = "its recipe does not match" if registered else "no recipe matches"
+    return _left(f"{which} what its forward computes")

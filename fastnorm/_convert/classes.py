@@ -1,0 +1,103 @@
+"""The classes that converted modules get. Only a module's class changes, so everything that it
+holds, and everything that holds it, stays as it is."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+
+from fastnorm._convert import recipes
+from fastnorm._convert.blocks import BLOCKS
+from fastnorm._convert.norms import ConvertedNorm
+from fastnorm._convert.recipes import Recipe
+from fastnorm.modules._base import borrowed, forward_taking
+from fastnorm.modules.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from fastnorm.modules.group import GroupNorm
+from fastnorm.modules.instance import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
+from fastnorm.modules.layer import LayerNorm, RMSNorm
+from fastnorm.modules.sequential import Sequential
+from fastnorm.modules.sync import SyncBatchNorm
+
+OURS: dict[type, Any] = {
+    getattr(nn, ours.__name__): ours
+    for ours in (
+        *(BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm),
+        *(InstanceNorm1d, InstanceNorm2d, InstanceNorm3d),
+        *(GroupNorm, LayerNorm, RMSNorm, Sequential),
+    )
+}
+_STOCK = {ours: stock for stock, ours in OURS.items()}
+SEQUENTIAL = "sequential"
+
+
+def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+    return restore, (module._original, module._way), module.__getstate__()
+
+
+def restore(original: type, way: str) -> nn.Module:
+    """An empty converted module, for pickle and copy to fill."""
+    return object.__new__(derived(original, way))
+
+
+def derived(original: Any, way: str) -> Any:
+    """`way` names a recipe, a block or SEQUENTIAL."""
+    return _derived(original, way, original.forward, recipes.named(original, way))
+
+
+@functools.cache
+def _derived(original: type, way: str, forward: Any, recipe: Recipe | None) -> type:
+    # Libraries find their layers by the class's name, and TorchScript reads its annotations.
+    annotated = (inspect.get_annotations(each) for each in original.__mro__)
+    members = {
+        "__module__": __name__,
+        "__doc__": original.__doc__,
+        "__annotations__": next(filter(None, annotated)),
+        "__reduce_ex__": _reduce,
+        "_original": original,
+        "_way": way,
+        "_stock_forward": borrowed(forward),
+        "_checked_forward": forward,
+    }
+    base: type = Sequential if way == SEQUENTIAL else BLOCKS.get(way, ConvertedNorm)
+    if base is ConvertedNorm:
+        own = forward_taking(list(inspect.signature(forward).parameters)[1])
+        members |= {"forward": own, "_own_forward": own, "_recipe": recipe}
+        members["_over_rows"] = recipe is not None and recipe.over_rows
+    return type(original.__name__, (base, original), members)
+
+
+def _wrapped(cls: type) -> int | None:
+    """Parametrizations and FSDP give a module a class of its own. Where is the real one among its
+    bases?"""
+    bases = cls.__bases__
+    if cls.__name__ == f"Parametrized{bases[0].__name__}" and len(bases) == 1:
+        return 0
+    return 1 if bases[0].__name__ == "FSDPModule" and cls.__name__.startswith("FSDP") else None
+
+
+def unwrapped(cls: type) -> type:
+    index = _wrapped(cls)
+    return cls if index is None else unwrapped(cls.__bases__[index])
+
+
+def rewrapped(cls: type, inner: type) -> type:
+    """`cls` around another real class."""
+    index = _wrapped(cls)
+    if index is None or unwrapped(cls) is inner:
+        return inner if index is None else cls
+    members = {k: v for k, v in vars(cls).items() if k not in ("__dict__", "__weakref__")}
+    earlier = members.pop("_rewrapped", None)
+    if earlier and unwrapped(earlier) is inner and members.keys() <= vars(earlier).keys():
+        return earlier
+    bases = list(cls.__bases__)
+    bases[index] = rewrapped(bases[index], inner)
+    return type(cls.__name__, tuple(bases), members | {"_rewrapped": cls})
+
+
+def original_of(module: nn.Module) -> Any:
+    """Its real class, as it was before `convert`."""
+    cls = unwrapped(type(module))
+    if "_original" in vars(cls) and cls.__module__ == __name__:
+        return vars(cls)["_original"]
+    return _STOCK.get(cls, cls) if "_conversion" in vars(module) else cls
