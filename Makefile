@@ -23,9 +23,10 @@ build: $(ENVIRONMENT)
 	  || export TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-9.0}"; \
 	$(PYTHON) setup.py --quiet build_ext --inplace
 
+# Threads that spin while they wait would take the cores from the other test processes.
 test: build
 	$(PYTHON) -m tests.simt
-	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 bench: build
 	$(PYTHON) -m bench $(ARGS)

@@ -25,13 +25,29 @@ struct Affine {
 
   FASTNORM_INLINE bool modulated() const { return scale || shift; }
 
-  FASTNORM_INLINE Line unmodulated(int64_t index) const {
-    return {weight.get(index, 1.0f) + weight_offset, bias.get(index)};
+  // See Parameter::fetch.
+  struct Bits {
+    uint32_t weight, bias, scale, shift;
+  };
+
+  FASTNORM_INLINE Bits fetch(int64_t set, int64_t index) const {
+    return {weight.fetch(index), bias.fetch(index), scale.of(set).fetch(index),
+            shift.of(set).fetch(index)};
   }
 
-  FASTNORM_INLINE Line at(int64_t set, int64_t index) const {
-    const Line line = unmodulated(index);
-    return modulated() ? line.modulated(scale.of(set).get(index), shift.of(set).get(index)) : line;
+  FASTNORM_INLINE Line decode(const Bits& bits) const {
+    const Line line = unmodulated(bits);
+    return modulated() ? line.modulated(scale.decode(bits.scale), shift.decode(bits.shift)) : line;
+  }
+
+  FASTNORM_INLINE Line at(int64_t set, int64_t index) const { return decode(fetch(set, index)); }
+
+  FASTNORM_INLINE Line unmodulated(const Bits& bits) const {
+    return {weight.decode(bits.weight, 1.0f) + weight_offset, bias.decode(bits.bias)};
+  }
+
+  FASTNORM_INLINE Line unmodulated(int64_t index) const {
+    return unmodulated(Bits{weight.fetch(index), bias.fetch(index), 0, 0});
   }
 };
 

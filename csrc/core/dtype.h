@@ -63,12 +63,22 @@ struct Parameter {
     return {static_cast<char*>(data) + set * set_stride * size_of(dtype), stride, dtype};
   }
 
-  FASTNORM_INLINE float get(int64_t index, float if_absent = 0.0f) const {
+  // Reading has two halves, so that a GPU thread can start several loads before it waits for any.
+  FASTNORM_INLINE uint32_t fetch(int64_t index) const {
+    if (!data) return 0;
+    if (dtype == Dtype::float32)
+      return bit_cast<uint32_t>(static_cast<const float*>(data)[index * stride]);
+    return static_cast<const uint16_t*>(data)[index * stride];
+  }
+
+  FASTNORM_INLINE float decode(uint32_t bits, float if_absent = 0.0f) const {
     if (!data) return if_absent;
-    index *= stride;
-    if (dtype == Dtype::float32) return static_cast<const float*>(data)[index];
-    const uint32_t bits = static_cast<const uint16_t*>(data)[index];
-    return dtype == Dtype::float16 ? from_half_bits<float>(bits) : bit_cast<float>(bits << 16);
+    if (dtype == Dtype::float16) return from_half_bits<float>(bits);
+    return bit_cast<float>(dtype == Dtype::float32 ? bits : bits << 16);
+  }
+
+  FASTNORM_INLINE float get(int64_t index, float if_absent = 0.0f) const {
+    return decode(fetch(index), if_absent);
   }
 
   FASTNORM_INLINE void set(int64_t index, float value) const {

@@ -249,8 +249,9 @@ class Planner {
   // wider only when there are too few rows to occupy the block.
   int64_t split_strip_width() const {
     const int64_t vectors = fold() * problem_.channels / lanes_;
-    const int64_t most = std::clamp<int64_t>(next_power_of_two(kBlockThreads * 4 / set_rows()),
-                                             kWarp, kBlockThreads);
+    const int64_t most = std::clamp<int64_t>(
+        next_power_of_two(kBlockThreads * 4 / set_rows()), kWarp,
+        std::min<int64_t>(kBlockThreads, kSharedWithoutOptIn / (lanes_ * map_bytes_)));
     if (vectors <= most) return vectors * lanes_;
     const int64_t even = round_up(ceil_div(vectors, ceil_div(vectors, most)), 4);
     return even * lanes_;

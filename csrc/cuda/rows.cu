@@ -100,11 +100,23 @@ struct Lines {
 
   // Needs a barrier before the tables are read.
   FASTNORM_DEVICE void fill(const Seat<kLanes>& seat, const Affine& affine) const {
-#pragma unroll 2
-    for (int column = threadIdx.x; column < seat.columns(); column += blockDim.x) {
-      const Line line = seat.owns(column) ? affine.at(seat.set, seat.lead + column) : Line{};
-      weights.set(column, line.weight);
-      if (has_bias) biases.set(column, line.bias);
+    constexpr int kBatch = 8;  // for a few rows this is most of the kernel's time
+#pragma unroll 1
+    for (int first = threadIdx.x; first < seat.columns(); first += kBatch * blockDim.x) {
+      Affine::Bits bits[kBatch] = {};
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int column = first + b * blockDim.x;
+        if (seat.owns(column)) bits[b] = affine.fetch(seat.set, seat.lead + column);
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int column = first + b * blockDim.x;
+        if (column >= seat.columns()) break;
+        const Line line = seat.owns(column) ? affine.decode(bits[b]) : Line{};
+        weights.set(column, line.weight);
+        if (has_bias) biases.set(column, line.bias);
+      }
     }
   }
 

@@ -115,6 +115,12 @@ def may_write(node: Node) -> bool:
     return not name or name.endswith("_") or by_operator or by_flag or name == "instance_norm"
 
 
+def is_idle(node: Node) -> bool:
+    """A question about a tensor or a mode, whose answer Dynamo has already put in the graph."""
+    asks = node.target in (getattr, torch._C._are_functorch_transforms_active)
+    return not node.users and (asks or name_of(node) in ("size", "numel", "dim", "stride"))
+
+
 def changes_modes(node: Node) -> bool:
     """Such as the grad mode or autocast. Those calls have no value."""
     if node.op in ("placeholder", "get_attr") or name_of(node) in ("setitem", "getitem"):

@@ -214,6 +214,8 @@ def rewrite(module: GraphModule) -> None:
     for inner in module.modules():
         if not isinstance(inner, GraphModule):
             continue
+        for node in filter(nodes.is_idle, reversed(list(inner.graph.nodes))):
+            inner.graph.erase_node(node)
         for node in list(inner.graph.nodes):
             if node._erased or find_norm(node) is None:
                 continue
