@@ -14,7 +14,7 @@ NATIVE := $(shell find csrc tests/simt -name '*.h' -o -name '*.cpp' -o -name '*.
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	.venv/bin/python -m pip install --quiet --no-compile '$(TORCH)' -r requirements-dev.txt
 	touch $@
 
 # With no GPU to build for, one architecture is enough to prove that the kernels compile.

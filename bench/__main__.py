@@ -9,14 +9,23 @@ from pathlib import Path
 
 import torch
 
-from bench import across_norms, fusion, models, speed, traffic
-from bench.cases import DTYPES, LAYOUTS, Workload, cases, parse_fusion, parse_shape, workloads
+from bench import across_norms, fusion, models, speed, traffic, tune
+from bench.cases import (
+    DTYPES,
+    LAYOUTS,
+    Workload,
+    cases,
+    odd_workloads,
+    parse_fusion,
+    parse_shape,
+    workloads,
+)
 from bench.measure import WrongResultError
 from bench.norms import NORMS
 from fastnorm import _native
 from tests.simt import ARCHITECTURES
 
-COMMANDS = {"speed": speed.run, "norms": across_norms.run, "traffic": traffic.run}
+COMMANDS = {"speed": speed.run, "norms": across_norms.run, "traffic": traffic.run, "tune": tune.run}
 
 
 def _positive(text: str) -> int:
@@ -46,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--layout", nargs="+", choices=LAYOUTS, help="default: both; for models channels_last")
     add("--name", nargs="+", metavar="TEXT", help="only workloads whose name contains one of these")
     add("--shape", metavar="NxCxHxW", help="a shape of your own, in place of the workloads")
+    add("--random", type=_positive, metavar="COUNT", help="seeded odd shapes, in their place too")
     add("--groups", type=_positive, help="for --shape; default: 32, or its divisor that fits")
     add(
         "--fusion",
@@ -65,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("traffic").add_argument
     add("--arch", choices=ARCHITECTURES, default="sm_90")
     add("--sample", type=_positive, default=32, metavar="BLOCKS", help="emulated per launch")
+    add("--occupancy", action="store_true", help="compile for --arch, if it is not the built one")
     add("--all-blocks", action="store_true", help="exact counts; minutes per case at GPU shapes")
     return parser
 
@@ -76,6 +87,8 @@ def _workloads(options: argparse.Namespace) -> list[Workload]:
         if shape[1] % groups:
             raise ValueError(f"{shape[1]} channels cannot be divided into {groups} groups")
         chosen = [Workload("custom", norm, shape, groups) for norm in options.norm or ["group"]]
+    elif options.random:
+        chosen = odd_workloads(options.random, options.device == "cuda", options.norm)
     else:
         norms = options.norm or (["batch"] if options.command == "norms" else None)
         chosen = [

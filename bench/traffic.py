@@ -8,7 +8,9 @@ import torch
 from bench import contestants, report
 from bench.cases import Case
 from bench.data import dtype_of, gradients, shapes_of, with_gradients
+from bench.occupancy import Occupancy, occupancy
 from tests.simt import ARCHITECTURES, Launch, Run, emulated_cuda
+from tools import machine_code
 
 
 @dataclass
@@ -47,9 +49,38 @@ def count(case: Case, architecture: str, sampled_blocks: int | None) -> tuple[Tr
     )
 
 
+def _short(launch: Launch) -> str:
+    return launch.kernel.partition("<")[0].rpartition("::")[2]
+
+
+def _registers(architecture: str, asked: bool) -> dict[str, int]:
+    """Empty if that would take a compilation that nobody asked for."""
+    if asked and not machine_code.is_built(architecture):
+        print(f"Compiling the kernels for {architecture}, which takes minutes the first time.")
+    try:
+        return (
+            machine_code.registers(architecture)
+            if asked or machine_code.is_built(architecture)
+            else {}
+        )
+    except machine_code.MissingToolError as error:
+        if asked:
+            raise ValueError(f"--occupancy {error}") from None
+        return {}
+
+
+def _describe(launch: Launch, own: Occupancy) -> str:
+    return (
+        f"    {_short(launch):<10}{own.registers:4} registers {own.blocks:3} blocks per SM, "
+        f"{own.share:4.0%} occupancy {own.waves:7.1f} waves "
+        f"{own.bytes_in_flight / 1000:5.0f} KB in flight per SM"
+    )
+
+
 def _plan(launches: list[Launch]) -> str:
     return ", ".join(
-        f"{launch.kernel.partition('<')[0].rpartition('::')[2]} {launch.blocks}x{launch.threads}"
+        f"{_short(launch)} {launch.blocks}x{launch.threads}"
+        + (f" in {launch.cluster}s" if launch.cluster > 1 else "")
         + (f" {launch.shared_bytes // 1024}K" if launch.shared_bytes > 4096 else "")
         for launch in launches
     )
@@ -61,7 +92,12 @@ def run(cases: list[Case], options: Namespace) -> None:
     print(f"Counts, not times: the emulator as {options.arch} with {card.multiprocessors} SMs.")
     if sample:
         print(f"Passes are scaled from {sample} blocks of each launch; --all-blocks counts all.")
-    print("Each pair is forward + backward. A launch is blocks x threads and its shared memory.\n")
+    registers = _registers(options.arch, options.occupancy)
+    if not registers:
+        print("--occupancy compiles the kernels, to show occupancy, waves and bytes in flight.")
+    print(
+        "Each pair is forward + backward. A launch is blocks x threads, cluster, shared memory.\n"
+    )
     print(f"{report.CASE_HEADER}{'passes':<13}{'workspace':>9}{'launches':>10}   plan")
     rows = []
     for case in cases:
@@ -73,9 +109,16 @@ def run(cases: list[Case], options: Namespace) -> None:
             f"{_plan(forward.launches)} | {_plan(backward.launches)}",
             flush=True,
         )
-        rows.append(
-            {"case": asdict(case), "forward": asdict(forward), "backward": asdict(backward)}
-        )
+        streaming = [
+            k for k in (*forward.launches, *backward.launches) if "combine" not in k.kernel
+        ]
+        residents = [
+            occupancy(k, registers[k.kernel], options.arch) for k in streaming if registers
+        ]
+        for launch, own in zip(streaming, residents, strict=False):
+            print(_describe(launch, own))
+        row = {"case": asdict(case), "forward": asdict(forward), "backward": asdict(backward)}
+        rows.append(row | {"occupancy": [own._asdict() for own in residents]})
     if options.json:
         content = {"architecture": options.arch, "sampled_blocks": sample, "counts": rows}
         report.write_json(options.json, content)

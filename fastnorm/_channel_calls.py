@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastnorm import _arguments, _fusion
+from fastnorm import _activations, _arguments, _fusion
 from fastnorm._fusion import Fusion
+from fastnorm._ops import channel
 from fastnorm._ops.channel import ChannelNorm, Running
+from fastnorm._ops.route import is_ordinary
 
 
 class Tracking(NamedTuple):
@@ -89,6 +91,14 @@ def group_norm(
     eps: float,
     fusion: Fusion,
 ) -> Tensor:
+    if is_ordinary(input, weight, bias, 1) and fusion.is_bare(input) and type(eps) is float:
+        valid = type(num_groups) is int and 0 < num_groups < input.numel()
+        if valid and input.shape[1] % num_groups == 0:
+            operands = (input, weight, bias, None, None, None, None)
+            activation = _activations.parse(fusion.activation)
+            return channel.eager(
+                operands, ChannelNorm(num_groups, False, eps), activation, input.dtype
+            )
     groups = _arguments.as_groups(num_groups, _channels(input))
     _refuse_single_values(input, groups, "value per channel")
     if input.numel() == 0 and any(size == 0 for size in input.shape[1:]):

@@ -5,10 +5,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 from torch.ao.quantization import fuser_method_mappings
 from torch.nn.parallel import DistributedDataParallel
 
+from fastnorm.modules._base import Norm
 from fastnorm.modules.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fastnorm.modules.sync import SyncBatchNorm
 
@@ -55,5 +56,18 @@ def _admit_to_folding() -> None:
         fusers.setdefault(ours, functools.partial(_fuse_as_stock, fuser))
 
 
+def _admit_as_fx_leaves() -> None:
+    """Tracers know stock's layers by their package, and neither enter them nor run their hooks."""
+    is_leaf = fx.Tracer.is_leaf_module
+
+    @functools.wraps(is_leaf)
+    def or_ours(self: fx.Tracer, m: nn.Module, module_qualified_name: str) -> bool:
+        is_layer = isinstance(m, Norm) and type(m).__module__.startswith("fastnorm.modules.")
+        return is_layer or is_leaf(self, m, module_qualified_name)
+
+    fx.Tracer.is_leaf_module = or_ours  # type: ignore[method-assign]
+
+
+_admit_as_fx_leaves()
 _admit_to_ddp_on_the_cpu()
 _admit_to_folding()

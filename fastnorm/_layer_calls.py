@@ -9,10 +9,14 @@ from torch.nn import functional
 
 from fastnorm import _activations, _arguments, _fusion, _reference, _sharded
 from fastnorm._fusion import Fusion
+from fastnorm._ops import layer
 from fastnorm._ops.layer import CHANNELS, LayerNorm
+from fastnorm._ops.route import is_ordinary
 
 # y, and the total if there was a residual.
 Results = tuple[Tensor, Any]
+
+_EPSILON = torch.finfo(torch.float32).eps
 
 # Stock's RMS norm joined autocast's float32 operators after torch 2.11.
 RMS_AUTOCASTS = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
@@ -89,6 +93,12 @@ def _of_wrapped(
     return y.to(_arguments.output_dtype(fusion.out_dtype, input, y.dtype)), total
 
 
+def _is_ordinary(x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any, fusion: Fusion) -> bool:
+    if not (is_ordinary(x, weight, bias, -1) and fusion.is_bare(x)):
+        return False
+    return weight.shape == shape and (eps is None or type(eps) is float)
+
+
 def _total_dtype(input: Tensor, residual: Tensor | None) -> torch.dtype:
     if residual is None:
         return input.dtype
@@ -107,6 +117,13 @@ def layer_norm(
     fusion: Fusion,
 ) -> Results:
     weight_offset = _arguments.as_float(weight_offset, "weight_offset")
+    if (
+        residual is None
+        and eps is not None
+        and _is_ordinary(input, normalized_shape, weight, bias, eps, fusion)
+    ):
+        options = (1, True, weight_offset, *_activations.parse(fusion.activation), eps, input.dtype)
+        return layer.eager((input, weight, bias, None, None, None), options)
     if normalized_shape is not None and _is_wrapped(input):
         given = (normalized_shape, weight, bias, eps, weight_offset, fusion)
         return _of_wrapped(input, residual, *given, centred=True)
@@ -132,6 +149,16 @@ def rms_norm(
     fusion: Fusion,
 ) -> Results:
     weight_offset = _arguments.as_float(weight_offset, "weight_offset")
+    if residual is None and _is_ordinary(input, normalized_shape, weight, None, eps, fusion):
+        options = (
+            1,
+            False,
+            weight_offset,
+            *_activations.parse(fusion.activation),
+            _EPSILON if eps is None else eps,
+            input.dtype,
+        )
+        return layer.eager((input, weight, None, None, None, None), options)
     if normalized_shape is not None and _is_wrapped(input):
         given = (normalized_shape, weight, None, eps, weight_offset, fusion)
         return _of_wrapped(input, residual, *given, centred=False)

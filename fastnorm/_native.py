@@ -1,9 +1,11 @@
 """Loads the native libraries, and knows which devices they cover."""
 
+import contextlib
 import ctypes
 import json
 import os
 import warnings
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -84,6 +86,21 @@ if _built and not cpu_level:
         "FASTNORM_CPU_ISA rules out; reinstall fastnorm without FASTNORM_BUILD_CPU_ISA"
     )
 cuda_problem = _load_cuda()
+
+
+# The CUDA plans that can be put in place of the chosen one: no clusters, and no reading once.
+CUDA_PLANS = ("single", "split")
+
+
+@contextlib.contextmanager
+def cuda_plan(name: str | None) -> Iterator[None]:
+    """For the self-check and the benchmark. It holds for the whole process."""
+    if name is not None:
+        os.environ["_FASTNORM_CUDA_PLAN"] = name
+    try:
+        yield
+    finally:
+        os.environ.pop("_FASTNORM_CUDA_PLAN", None)
 
 
 def cuda_architectures() -> str:

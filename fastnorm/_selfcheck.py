@@ -20,6 +20,7 @@ class _Problem(NamedTuple):
     activation: str | None = None
     fused: tuple[str, ...] = ()  # the keywords that are tensors
     rows: bool = False
+    plan: str | None = None  # on CUDA, in place of the chosen one
 
 
 def _group(x: Tensor, weight: Tensor, bias: Tensor, **keywords: Any) -> Tensor:
@@ -48,19 +49,24 @@ def _added(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, **keywords
 
 def _problems() -> Iterator[_Problem]:
     everything = ("pre_bias", "scale", "shift", "post_add")
-    # Statistics that fit on chip and ones that do not, in whole vectors and in odd sizes.
-    for shape in ((3, 16, 4, 8), (3, 6, 5, 7), (1, 16, 128, 128), (1, 6, 211, 213)):
+    # Statistics that fit in a block and in a cluster, and then split; in whole vectors and not.
+    for shape in ((3, 16, 4, 8), (3, 6, 5, 7), (1, 16, 64, 128)):
         yield _Problem("group_norm", shape, _group)
-    for shape in ((3, 6, 5, 7), (1, 6, 211, 213)):
+    for shape in ((3, 6, 5, 7), (1, 6, 101, 203)):
         yield _Problem("group_norm", shape, _group, "leaky_relu", everything)
     for shape in ((3, 6, 5, 7), (700, 3, 7, 7)):
         yield _Problem("batch_norm", shape, _batch)
+    for shape in ((2, 16, 16, 128), (1, 6, 101, 103)):
+        yield _Problem("group_norm", shape, _group, plan="split")
+    yield _Problem("batch_norm", (7, 6, 31, 33), _batch, "relu", everything, plan="split")
     yield _Problem("running statistics", (3, 6, 5, 7), _instance_then_frozen)
     for activation in _activations.NAMES:
         yield _Problem("batch_norm", (3, 6, 5, 7), _batch, activation, everything)
-    # In channels-last these are rows: narrow, odd and split.
-    for shape in ((2, 24, 4, 8), (3, 101, 5, 3), (1, 40001, 1, 3)):
+    # In channels-last these are rows: narrow, odd, in a cluster and split.
+    for shape in ((2, 24, 4, 8), (3, 101, 5, 3), (1, 20001, 1, 3)):
         yield _Problem("layer_norm_2d", shape, functional.layer_norm_2d)
+    yield _Problem("layer_norm_2d", (1, 20001, 1, 3), functional.layer_norm_2d, plan="split")
+    yield _Problem("layer_norm_2d", (1, 1500, 8, 8), functional.layer_norm_2d)
     yield _Problem("rms_norm_2d", (3, 101, 5, 3), _rms, "gelu")
     for width in (101, 8192, 16384):  # up to the widest for each dtype
         fused = ("residual", "scale", "shift")
@@ -104,7 +110,9 @@ def _mismatches(problem: _Problem, device: torch.device) -> Iterator[str | None]
         own = {name: tensor.to(device, x_dtype) for name, tensor in operands.items()}
         own["x"] = own["x"].contiguous(memory_format=layout)
         wrong = []
-        for name, result in _results(problem, own, dy.to(device, y_dtype)).items():
+        with _native.cuda_plan(problem.plan):
+            results = _results(problem, own, dy.to(device, y_dtype))
+        for name, result in results.items():
             size = expected[name].abs().max().clamp(min=1e-30)
             error = float((result.cpu() - expected[name]).abs().max() / size)
             if not error <= TOLERANCES[result.dtype]:

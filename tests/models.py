@@ -83,6 +83,10 @@ MODELS = {
     "diffusers_scale_shift": lambda: _unet(
         resnet_time_scale_shift="scale_shift", upsample_type="resnet"
     ),
+    "diffusers_vae": lambda: (
+        diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2),
+        _images(8),
+    ),
     "llama": lambda: _language("Llama"),
     "gemma": lambda: _language("Gemma"),
     "qwen3": lambda: _language("Qwen3"),

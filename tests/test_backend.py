@@ -94,6 +94,26 @@ def scale_changed_between(x, other, per_sample, w):
     return F.group_norm(x, 2) * factor
 
 
+def factor_changed_between(x, other, per_sample, w):
+    factor = 1 + per_sample
+    factor.clamp_(0.5, 1.5)
+    return F.group_norm(x, 2) * factor
+
+
+def quantized(x, other, per_sample, w):
+    y = F.group_norm(x, 2).to(torch.float8_e4m3fn).to(x.dtype)
+    return y.detach() + x
+
+
+def total_has_an_alias(x, other, per_sample, w):
+    total = x + other
+    h = total.float()
+    y = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+    with torch.no_grad():
+        total += 1
+    return h * y.detach()
+
+
 def total_used_between(x, other, per_sample, w):
     total = x + other
     early = total.sin()
@@ -132,6 +152,7 @@ PATTERNS = [
     *((f, set(), set()) for f in (used_twice, input_changed_between, scale_changed_between)),
     *((f, set(), set()) for f in (total_used_between, mode_changed_between, weighted_add)),
     *((f, set(), set()) for f in (changes_the_shortcut, viewed)),
+    *((f, set(), set()) for f in (factor_changed_between, quantized, total_has_an_alias)),
 ]
 
 
@@ -162,6 +183,19 @@ def test_a_pattern_becomes_one_call_with_the_same_results(function, fused, gone,
     (call,) = backend.calls
     assert call & {"pre_bias", "scale", "shift", "post_add", "residual"} == fused
     assert not gone & set(backend.others)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: torch.func.grad(lambda w: F.layer_norm(x, (8,), w).sin().sum())(w),
+        lambda x, w: torch.vmap(lambda w: F.layer_norm(x, (8,), w))(x[0] * w),
+        lambda x, w: F.layer_norm(x[:, x[0, :, 0] > 0], (8,), w),
+    ],
+)
+def test_transforms_and_sizes_that_depend_on_data_are_left(function):
+    x, w = torch.randn(2, 6, 8), torch.randn(8)
+    torch.testing.assert_close(rewritten(function)[0](x, w), function(x, w))
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import contestants, timing
+from bench import contestants, timing, tune
 from bench.__main__ import main
+from bench.cases import odd_workloads
 from bench.networks import NETWORKS
 from bench.norms import NORMS
+from bench.occupancy import occupancy
+from fastnorm import _native, functional
+from tests.simt import Launch, emulated_cuda
 
 TINY = ["--device", "cpu", "--shape", "2x8x5x5", "--groups", "2", "--rounds", "1"]
 
@@ -140,3 +144,44 @@ def test_it_compares_whole_models(monkeypatch, tmp_path, capsys):
     assert "49 norms: 49 on the kernels, 33 fused" in capsys.readouterr().out
     (result,) = json.loads((tmp_path / "m.json").read_text())["results"]
     assert result["saved_bytes"]["converted"] < 0.8 * result["saved_bytes"]["stock"]
+
+
+@pytest.mark.emulated
+def test_tune_rehearses_every_plan_on_the_emulator(capsys):
+    main(
+        ["tune", "--device", "cpu", "--shape", "1x4x150x150", "--groups", "1", "--dtype", "float32"]
+    )
+    assert capsys.readouterr().out.count("all plans are right") == 2
+
+
+@pytest.mark.emulated
+def test_the_plans_that_tune_compares_differ():
+    launches = {}
+    for plan in (None, *_native.CUDA_PLANS):
+        with _native.cuda_plan(plan), emulated_cuda("sm_90") as run:
+            for positions in (100, 20000):
+                functional.group_norm(torch.randn(1, 4, positions), 1)
+        launches[plan] = run.launches
+    assert launches == {None: 1 + 1, "single": 1 + 3, "split": 3 + 3}
+
+
+def test_tune_names_the_threshold_that_is_off():
+    forward, both = (
+        {"chosen": 1.0, "single": 0.99, "split": 1.5},
+        {"chosen": 4.0, "single": 4.0, "split": 3.0},
+    )
+    (finding,) = tune.findings({"forward": forward, "forward+backward": both})
+    assert finding.startswith("backward, split takes 0.50") and "on_chip_bytes" in finding
+
+
+def test_occupancy_follows_the_scarcest_resource():
+    launch = Launch("apply<Forward>", 1320, 256, 0, 1, 0)
+    assert occupancy(launch, 81, "sm_90") == (81, 2, 0.25, 5.0, 2 * 256 * 64)
+    staged = launch._replace(shared_bytes=60 * 1024, copied_at_once=50_000)
+    assert occupancy(staged, 32, "sm_90")[1:] == (3, 0.375, pytest.approx(10 / 3), 150_000)
+
+
+def test_the_odd_shapes_are_the_same_every_time():
+    chosen = odd_workloads(24, gpu_sizes=False)
+    assert chosen == odd_workloads(24, gpu_sizes=False) and len({w.shape for w in chosen}) == 24
+    assert all(w.shape[1] % w.groups == 0 for w in chosen if w.norm == "group")

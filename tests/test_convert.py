@@ -1,6 +1,7 @@
 """`convert` never changes what a model computes, and `explain` says what it did."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -215,7 +216,7 @@ def test_a_library_that_has_changed_is_noticed(monkeypatch, cls, change):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("cls", [LlamaRMSNorm, torchvision.models.resnet.BasicBlock])
+@pytest.mark.parametrize("cls", [LlamaRMSNorm, torchvision.models.resnet.BasicBlock, nn.GroupNorm])
 def test_a_class_that_is_patched_later_is_obeyed(monkeypatch, cls):
     module = fastnorm.convert(cls(8, 8))
     monkeypatch.setattr(cls, "forward", lambda self, x: x + 1)
@@ -302,6 +303,33 @@ def test_only_the_classes_change():
     assert classes(fastnorm.revert(model)) == before
     parametrize.remove_parametrizations(fastnorm.convert(model)[4], "weight")
     assert type(model[4]) is fastnorm.LayerNorm and type(fastnorm.revert(model)[4]) is nn.LayerNorm
+
+
+def test_a_parametrization_that_was_removed_stays_removed():
+    norm = nn.LayerNorm(8)
+    for name in ("weight", "bias"):
+        parametrize.register_parametrization(norm, name, nn.Softplus())
+    parametrize.remove_parametrizations(fastnorm.convert(norm), "bias")
+    x = torch.randn(2, 8)
+    torch.testing.assert_close(norm(x), fastnorm.revert(norm)(x))
+
+
+@pytest.mark.parametrize("then", [fastnorm.convert, fastnorm.revert])
+@pytest.mark.parametrize("name", ["diffusers_vae", "torchvision_group"])
+def test_a_wrapper_around_a_converted_forward_goes_on_working(name, then):
+    stock, inputs = make(name)
+    ours = converted(nn.Sequential(stock))
+    for module in ours.modules():
+        module.forward = functools.partial(module.forward)
+    assert_alike(step(then(ours), inputs), step(stock, inputs))
+
+
+def test_a_class_whose_names_would_be_hidden_is_left():
+    class Own(nn.Sequential):
+        def _run(self, x):
+            return x
+
+    assert type(fastnorm.convert(Own(nn.LayerNorm(8), nn.ReLU()))) is Own
 
 
 def test_a_failure_leaves_the_model_as_it_was(monkeypatch):

@@ -133,8 +133,10 @@ def test_fx_sees_the_stock_models_nodes(name):
 
 def test_fx_keeps_keywords_and_runs_a_hook_once():
     model, (x,) = by_hand()
-    model.eval().others[0].register_forward_hook(lambda _, __, y: y.square())
+    seen = []
+    model.eval().others[0].register_forward_hook(lambda _, __, y: seen.append(y) or y.square())
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+    assert [type(y) for y in seen] == [torch.Tensor] * 2
 
 
 @pytest.mark.parametrize("name", ["torchvision_group", "timm_convnext"])

@@ -12,6 +12,7 @@ import torch
 
 from fastnorm import _native
 from tests.commands import ROOT, run
+from tests.simt.build import build
 from tools import qualify
 from tools.packaging import cuda_toolkit
 
@@ -55,7 +56,11 @@ def script(path, text):
 
 
 def test_a_rehearsal_of_qualify_runs_every_stage(checkout, tmp_path):
+    # The emulator is borrowed, since it would take minutes to build again.
     # The real sanitizer needs a GPU. This one runs what follows its own six arguments.
+    (checkout / "tests" / "simt" / "build.py").write_text(
+        f"def build():\n    return {str(build())!r}\n"
+    )
     script(tmp_path / "bin" / "compute-sanitizer", 'shift 6; exec "$@"')
     out = tmp_path / "results"
     make = ["make", "qualify", f"PYTHON={sys.executable}", f"OUT={out}"]
@@ -69,7 +74,16 @@ def test_a_rehearsal_of_qualify_runs_every_stage(checkout, tmp_path):
         **QUICK_BUILD,
     )
     stages = json.loads((out / "qualify.json").read_text())["stages"]
-    assert list(stages) == ["build", "check", "tests", "memcheck", "racecheck", "bench", "compile"]
+    assert list(stages) == [
+        "build",
+        "check",
+        "tests",
+        "memcheck",
+        "racecheck",
+        "bench",
+        "tune",
+        "compile",
+    ]
     assert (out / "qualify.log").read_text().count("cases match float64") == 3
     assert json.loads((out / "bench.json").read_text())["results"]
     assert (

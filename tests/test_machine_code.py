@@ -1,51 +1,12 @@
 """What nvcc makes of the kernels. The emulator cannot see spills or split vector accesses."""
 
-import functools
-import os
 import re
-import shutil
-import subprocess
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-from fastnorm import _native
-from tests.commands import ROOT
+from tools import machine_code
 
 pytestmark = pytest.mark.tooling
-
-SOURCES = sorted(p.name for p in ROOT.glob("csrc/cuda/*.cu") if "__global__" in p.read_text())
-
-
-def tool(name):
-    folders = [os.environ["PATH"], str(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"))]
-    if triton := find_spec("triton"):
-        folders.append(str(Path(triton.origin).parent / "backends" / "nvidia" / "bin"))
-    return shutil.which(name, path=os.pathsep.join(folders)) or pytest.skip(f"needs {name}")
-
-
-def compiled(source, architecture, folder):
-    binary = folder / "kernels.cubin"
-    flags = ["-std=c++17", "-O3", f"-I{ROOT / 'csrc'}", f"-arch={architecture}", "-cubin"]
-    subprocess.run([tool("nvcc"), *flags, ROOT / "csrc/cuda" / source, "-o", binary], check=True)
-    return binary
-
-
-@functools.cache
-def built_kernels(architecture):
-    """Those of the library in use, if it has just this architecture."""
-    built = _native.build.get("cuda", {}).get("machine_code")
-    return disassemble(_native.folder / "cuda.so") if built == [int(architecture[3:])] else None
-
-
-def disassemble(binary):
-    """Each kernel's SASS by its name."""
-    cuobjdump = tool("cuobjdump")
-    environment = os.environ | {"NVDISASM_PATH": str(Path(tool("nvdisasm")).parent)}
-    listing = subprocess.check_output([cuobjdump, "-sass", binary], text=True, env=environment)
-    listing = subprocess.check_output([tool("c++filt")], input=listing, text=True)
-    return dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
 
 
 def accesses(sass, kind):
@@ -55,11 +16,13 @@ def accesses(sass, kind):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("source", SOURCES)
-def test_kernels_move_whole_vectors_and_use_no_local_memory(source, architecture, tmp_path):
-    family = source.removesuffix(".cu")
-    kernels = built_kernels(architecture) or disassemble(compiled(source, architecture, tmp_path))
-    kernels = {name: sass for name, sass in kernels.items() if f"cuda::{family}::" in name}
+@pytest.mark.parametrize("source", machine_code.SOURCES, ids=lambda path: path.name)
+def test_kernels_move_whole_vectors_and_use_no_local_memory(source, architecture):
+    family = source.stem
+    try:
+        kernels = machine_code.sass(source, architecture)
+    except machine_code.MissingToolError as error:
+        pytest.skip(str(error))
     assert kernels
     for name, sass in kernels.items():
         assert not accesses(sass, "LDL") and not accesses(sass, "STL"), name

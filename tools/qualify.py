@@ -43,8 +43,9 @@ def stages(out: Path, rehearsal: bool) -> dict[str, Stage]:
     bench = [PYTHON, "-m", "bench", "--device", device]
     if rehearsal:
         bench += ["--shape", "2x8x4x4", "--rounds", "1", "--layout", "contiguous"]
-    eager = ["--time-limit", "75", "--json", str(out / "bench.json")]
-    compiled = ["--compile", "--dtype", "bfloat16", "--time-limit", "65"]
+    eager = ["--time-limit", "55", "--json", str(out / "bench.json")]
+    compiled = ["--compile", "--dtype", "bfloat16", "--time-limit", "45"]
+    tuned = ["--dtype", "bfloat16", "--time-limit", "30"]
     sample = [PYTHON, "-m", "tools.sanitizer_sample", device]
     sanitizer = [_sanitizer(), "--error-exitcode", "1", "--kernel-name", "kns=fastnorm", "--tool"]
     return {
@@ -53,8 +54,11 @@ def stages(out: Path, rehearsal: bool) -> dict[str, Stage]:
         "tests": Stage(130, pytest),
         "memcheck": Stage(40, [*sanitizer, "memcheck", *sample]),
         "racecheck": Stage(50, [*sanitizer, "racecheck", *sample]),
-        "bench": Stage(95, [*bench, *eager]),
-        "compile": Stage(90, [*bench, *compiled, "--json", str(out / "compile.json")]),
+        "bench": Stage(70, [*bench, *eager]),
+        "tune": Stage(
+            45, [*bench[:3], "tune", *bench[3:], *tuned, "--json", str(out / "tune.json")]
+        ),
+        "compile": Stage(70, [*bench, *compiled, "--json", str(out / "compile.json")]),
     }
 
 

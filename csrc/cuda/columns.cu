@@ -5,7 +5,8 @@
 // coefficients stay in registers. A thread reads only what it staged itself. Where planes start at
 // different places in a vector, a thread's channels are so far apart that they all start alike.
 //
-// Each tensor is read once, or twice where the channels are split into parts (see Stage).
+// Each tensor is read once, or twice where the channels are split into more parts than a cluster
+// has blocks (see Stage).
 #include "cuda/layer.cuh"
 
 namespace fastnorm::cuda::columns {
@@ -28,11 +29,12 @@ struct Seat {
   Cover<kLanes> cover;
 
   FASTNORM_DEVICE Seat(const LayerProblem& problem, const ColumnsPlan& plan) : plan(plan) {
-    const uint32_t tiles = plan.tiles, block = blockIdx.x / tiles;
-    part = block % plan.parts;
-    const int64_t sample = block / plan.parts,
-                  position = int64_t{blockIdx.x % tiles} * plan.positions;
-    tile = sample * tiles + blockIdx.x % tiles;
+    // A cluster's blocks are neighbours in the grid. Otherwise neighbours in memory are.
+    const uint32_t tiles = plan.tiles, cluster = plan.grid.cluster, parts = plan.parts / cluster;
+    const uint32_t index = blockIdx.x / cluster, block = index / tiles;
+    part = block % parts + blockIdx.x % cluster;
+    const int64_t sample = block / parts, position = int64_t{index % tiles} * plan.positions;
+    tile = sample * tiles + index % tiles;
     first_statistic = sample * problem.inner + position;
     first_channel = int64_t{part} * plan.channels;
     positions = static_cast<int>(lesser<int64_t>(plan.positions, problem.inner - position));
@@ -99,6 +101,15 @@ struct Seat {
         finish);
   }
 
+  // Calls `finish(position, merged)` for what each block of the cluster has left in `exchange`.
+  // The whole cluster must call it; it ends in a barrier.
+  template <class T, class Finish>
+  FASTNORM_DEVICE void merge_parts(T* exchange, Finish finish) const {
+    sync_cluster();
+    for_positions([&](int at) { finish(at, merge_blocks(exchange + at, plan.grid.cluster)); });
+    sync_cluster();
+  }
+
   // A per-position table's entries for the thread's vector; those outside the run are zero.
   template <class T, class Body>
   FASTNORM_DEVICE void fetch(const Swizzled<T>& table, Body body) const {
@@ -153,15 +164,24 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
           [&](int at, const Sums& sums) { estimates[at] = rough_quotient(sums.bias, count); });
       seat.fetch(estimates, [&](int i, float estimate) { centres[i] = estimate; });
     }
+    auto* const exchange = shared_memory<Moments<float>>(plan.exchange);
+    const auto finish = [&](int at, const Moments<float>& moments) {
+      statistics[at] = moments.statistic(call.eps);
+      if (seat.part == 0) store_record(call.statistics + seat.first_statistic + at, statistics[at]);
+    };
     sum_deviations([&](int at, const Sums& sums) {
       const float centre = call.problem.centred ? estimates[at] : 0.0f;
       const Moments<float> moments = call.moments(count, centre, sums.bias, sums.weight);
-      const int64_t statistic = seat.first_statistic + at;
-      if (stage == Stage::reduce)
-        return store_record(partials + seat.part * call.problem.statistics() + statistic, moments);
-      statistics[at] = moments.statistic(call.eps);
-      store_record(call.statistics + statistic, statistics[at]);
+      if (stage == Stage::reduce) {
+        store_record(partials + seat.part * call.problem.statistics() + seat.first_statistic + at,
+                     moments);
+      } else if (plan.grid.cluster > 1) {
+        exchange[at] = moments;
+      } else {
+        finish(at, moments);
+      }
     });
+    if (plan.grid.cluster > 1) seat.merge_parts(exchange, finish);
     if (stage == Stage::reduce) return;
   }
 
@@ -250,16 +270,21 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
       }
     }
     if (!call.dx) return;
+    Sums* const exchange = shared_memory<Sums>(plan.exchange);
+    const auto finish = [&](int at, const Sums& total) { means[at] = call.means(total); };
     seat.sum_down(sums, [&](int at, const Sums& total) {
       if (stage == Stage::reduce) {
         store_record(
             workspace.partials + seat.part * call.problem.statistics() + seat.first_statistic + at,
             total);
+      } else if (plan.grid.cluster > 1) {
+        exchange[at] = total;
       } else {
-        means[at] = call.means(total);
+        finish(at, total);
       }
     });
     if (stage == Stage::reduce) return;
+    if (plan.grid.cluster > 1) seat.merge_parts(exchange, finish);
     __syncthreads();
   }
 
@@ -290,9 +315,10 @@ void run_columns(const LayerForward& call, Runtime& runtime) {
     using X = typename decltype(x_type)::type;
     using Y = typename decltype(y_type)::type;
     const auto x = Input<X, kLanesOf<X, Y>>::of(call.x, problem.elements(), true);
-    run_stages(launch, call, runtime, plan.parts, [&](Stage stage, Moments<float>* partials) {
-      launch(columns::forward<X, Y>, plan.grid, call, plan, x, stage, partials);
-    });
+    run_stages(launch, call, runtime, plan.parts / plan.grid.cluster,
+               [&](Stage stage, Moments<float>* partials) {
+                 launch(columns::forward<X, Y>, plan.grid, call, plan, x, stage, partials);
+               });
   });
 }
 
@@ -305,7 +331,7 @@ void run_columns(const LayerBackward& call, Runtime& runtime) {
     using Y = typename decltype(y_type)::type;
     const auto x = Input<X, kLanesOf<X, Y>>::of(call.x, problem.elements(), true);
     const auto dy = Input<Y, kLanesOf<X, Y>>::of(call.dy, problem.elements(), true);
-    run_stages(launch, call, runtime, plan.parts, problem.outer * plan.tiles,
+    run_stages(launch, call, runtime, plan.parts / plan.grid.cluster, problem.outer * plan.tiles,
                [&](Stage stage, const BackwardWorkspace& workspace) {
                  launch(columns::backward<X, Y>, plan.grid, call, plan, x, dy, stage, workspace);
                });

@@ -13,6 +13,9 @@ constexpr int kBlockThreads = 256;
 // The shared memory that any block on any device can have.
 constexpr int kSharedWithoutOptIn = 48 * 1024;
 
+// The largest cluster that every GPU with clusters can run.
+constexpr int kMostClusterBlocks = 8;
+
 // The widest global access.
 constexpr int kVectorBytes = 16;
 
@@ -20,15 +23,17 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes;
+  int cluster = 1;  // neighbouring blocks
 };
 
 // Byte offsets into the shared memory of a read-once kernel. The tile of x is at 0.
 struct TileMemory {
   int dy;
-  int added;    // post_add or the mask
-  int work;     // the partial results and then, in their place, a map per slot
-  int totals;   // a merged partial result per slot, if the slots are kept apart
-  int results;  // a Statistic (forward) or weighted Sums (backward) per statistic
+  int added;     // post_add or the mask
+  int work;      // the partial results and then, in their place, a map per slot
+  int exchange;  // in a cluster: the block's partial result for each cell
+  int totals;    // a merged partial result per slot, if the slots are kept apart
+  int results;   // a Statistic (forward) or weighted Sums (backward) per statistic
 };
 
 // What a split path's reduce kernel leaves in the workspace: partials[cell][part], where a cell is
@@ -53,7 +58,11 @@ struct PlanarTeams {
   int team;
 };
 
+// In a cluster each block holds a slice of the tile: some of its rows, or else a part of each row.
 struct PlanarReadOnce {
+  int cluster;
+  int slice_rows;       // 0 if all
+  int slice_length;     // 0 if all
   int statistic_cells;  // in one layer
   int tile_statistics;
   int shared_pitch;  // elements; congruent to the global pitch, so vectors stay aligned
@@ -79,7 +88,9 @@ struct Strips {
   int64_t chunks;
 };
 
+// In a cluster each block holds one chunk.
 struct InterleavedReadOnce {
+  int cluster;
   Strips strips;
   TileMemory memory;
 };

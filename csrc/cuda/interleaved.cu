@@ -5,8 +5,9 @@
 // count several rows are folded into one that is made of whole vectors; only a set's first and
 // last folded rows then hold a neighbour's elements.
 //
-//   read_once  The chunk is the whole set: copied to shared memory, reduced, combined and applied.
-//              Each tensor is read once. A tile with layers is such a chunk of every set.
+//   read_once  The chunk is the whole set, or a cluster's chunks are: copied to shared memory,
+//              reduced, combined and applied. Each tensor is read once. A tile with layers is such
+//              a chunk of every set.
 //   reduce     Streams the chunk and leaves a partial result per cell.
 //   apply      Streams the chunk, last chunk first.
 #include "cuda/family.cuh"
@@ -230,14 +231,17 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   // conflicts too, and leaves a quarter of the partial results to merge.
   constexpr int kWordLanes = 4 / sizeof(typename Pass::X);
   const ChannelProblem& problem = pass.call.problem;
-  const Patch top = Patch::of(problem, plan.strips, blockIdx.x);
+  const uint32_t rank = blockIdx.x & (plan.cluster - 1), index = blockIdx.x / plan.cluster;
+  const uint32_t strips = plan.strips.strips;
+  const Patch top = Patch::of(problem, plan.strips, index / strips, rank,
+                              int64_t{index % strips} * plan.strips.strip_width);
   const int layers = Pass::kFused ? static_cast<int>(problem.layers()) : 1;
   // Calls `body(lane, its layer's patch, the staged copy)`.
   const auto for_lanes = [&](auto lanes, auto body) {
     for_own_columns<decltype(lanes)::value>(top, layers, [&](const Lane& lane) {
-      const Patch patch =
-          Pass::kFused ? Patch::of(problem, plan.strips, top.set + lane.layer, 0, top.first_column)
-                       : top;
+      const Patch patch = Pass::kFused ? Patch::of(problem, plan.strips, top.set + lane.layer, rank,
+                                                   top.first_column)
+                                       : top;
       body(lane, patch,
            patch.staged(lane.layer * static_cast<int>(plan.strips.chunk_rows) * top.columns));
     });
@@ -262,6 +266,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   tile.first_statistic = top.set * problem.groups + top.first_column / tile.group_channels;
   tile.statistics = slots / tile.group_channels;
   tile.layers = layers;
+  tile.leads = rank == 0;
   tile.cell_parts = fold * down;
   tile.statistic_cells = tile.group_channels;
 
@@ -281,6 +286,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
         });
   });
   __syncthreads();
+  merge_cluster<typename Pass::Partial>(plan.cluster, plan.memory, tile, partials);
 
   const Swizzled<typename Pass::Map> maps = {shared_memory<typename Pass::Map>(plan.memory.work)};
   pass.combine(tile, plan.memory, partials, maps);

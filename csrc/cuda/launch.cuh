@@ -1,8 +1,10 @@
-// The only calls into the CUDA runtime: device properties and the launch itself.
+// With launch.cu, the only calls into the CUDA runtime: device properties and the launch itself.
 #pragma once
 
 #include <cuda_runtime.h>
 
+#include <cstdlib>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -18,6 +20,10 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
+// Whether the code that this device runs was compiled with clusters. A newer GPU may be running an
+// older architecture's PTX.
+bool has_clusters(int device);
+
 class Launcher {
  public:
   explicit Launcher(const Runtime& runtime) : stream_(static_cast<cudaStream_t>(runtime.stream())) {
@@ -27,6 +33,10 @@ class Launcher {
     query(device_.multiprocessors, cudaDevAttrMultiProcessorCount);
     query(device_.shared_per_multiprocessor, cudaDevAttrMaxSharedMemoryPerMultiprocessor);
     query(device_.shared_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    // See cuda_plan in fastnorm/_native.py.
+    const char* const asked = std::getenv("_FASTNORM_CUDA_PLAN");
+    device_.always_splits = asked && std::strcmp(asked, "split") == 0;
+    device_.cluster_blocks = !asked && has_clusters(runtime.device()) ? kMostClusterBlocks : 1;
   }
 
   const Device& device() const { return device_; }
@@ -46,6 +56,12 @@ class Launcher {
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = stream_;
+    cudaLaunchAttribute cluster = {};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim.x = grid.cluster;
+    cluster.val.clusterDim.y = cluster.val.clusterDim.z = 1;
+    config.attrs = &cluster;
+    config.numAttrs = grid.cluster > 1;
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
   }
 

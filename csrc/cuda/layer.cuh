@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/activation.cuh"
+#include "cuda/cluster.cuh"
 #include "cuda/combine.cuh"
 #include "cuda/layer_plan.h"
 #include "cuda/reduce.cuh"
@@ -53,7 +54,7 @@ struct Cover {
 };
 
 // The order of launches for either family. `kernel(stage, partials)` launches the family's kernel,
-// whose blocks each take one of a statistic's `parts`.
+// whose blocks or clusters each take one of a statistic's `parts`.
 template <class Kernel>
 void run_stages(const Launcher& launch, const LayerForward& call, Runtime& runtime, int parts,
                 Kernel kernel) {

@@ -76,6 +76,9 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
   plan.weight = memory.reserve(team * vectors * lanes * sizeof(float));
   plan.bias = memory.reserve(work.has_bias ? team * vectors * lanes * sizeof(float) : 0);
   plan.scratch = memory.reserve(2 * kBlockThreads / kWarp * sizeof(Sums));
+  const bool clustered =
+      parts > 1 && parts <= device.cluster_blocks && joins_clusters(lanes, vectors);
+  plan.exchange = memory.reserve(clustered ? 2 * (threads / team) * sizeof(Moments<float>) : 0);
   if (memory.bytes > std::max<int64_t>(device.shared_per_block, kSharedWithoutOptIn))
     return std::nullopt;
 
@@ -88,6 +91,9 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
   const int64_t most =
       std::min(round_up(std::max(rows / kRowsPerBlock, filling), fold), most_lanes(threads));
   int64_t wanted = std::max(resident / stacks / fold * fold, round_up(filling, fold));
+  // Clusters are placed whole, so some multiprocessors may stay empty, and one wave become two.
+  // With four waves the last one matters less.
+  if (clustered) wanted *= 4;
   // With many sets it may take more waves, and then the last should be nearly full too.
   while (wanted < most && problem.sets > 1 &&
          wanted * stacks * 8 < round_up(wanted * stacks, resident) * 7) {
@@ -95,7 +101,8 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
   }
   const int64_t block_lanes = rows < fold ? rows : std::min(wanted, most);
 
-  plan.grid = {block_lanes * stacks, static_cast<int>(threads), static_cast<int>(memory.bytes)};
+  plan.grid = {block_lanes * stacks, static_cast<int>(threads), static_cast<int>(memory.bytes),
+               static_cast<int>(clustered ? parts : 1)};
   plan.set_rows = rows;
   plan.has_bias = work.has_bias;
   plan.team = static_cast<int>(team);
@@ -108,7 +115,7 @@ std::optional<RowsPlan> try_rows(const LayerProblem& problem, const Widths& widt
 }
 
 ColumnsPlan lay_out_columns(const LayerProblem& problem, const Widths& widths, int64_t across,
-                            int64_t parts) {
+                            int64_t parts, const Device& device) {
   const int64_t lanes = widths.lanes, inner = problem.inner;
   // Where channels start at different places in a vector, one vector of each run is for the shift.
   const int64_t room = across * lanes - (lanes - std::gcd(inner, lanes));
@@ -129,13 +136,17 @@ ColumnsPlan lay_out_columns(const LayerProblem& problem, const Widths& widths, i
   plan.parameters = memory.reserve(channels * sizeof(Line));
   plan.scratch = memory.reserve(threads * lanes * sizeof(Sums));
   plan.results = memory.reserve(2 * round_up(across * lanes, 8) * sizeof(Statistic));
+  parts = ceil_div(problem.width, channels);
+  const bool clustered = parts > 1 && parts <= device.cluster_blocks;
+  plan.exchange = memory.reserve(clustered ? across * lanes * sizeof(Moments<float>) : 0);
   plan.across = static_cast<int>(across);
   plan.positions = static_cast<int>(positions);
   plan.channels = static_cast<int>(std::min<int64_t>(channels, INT32_MAX));
   plan.tiles = ceil_div(inner, positions);
-  plan.parts = static_cast<int>(ceil_div(problem.width, channels));
+  plan.parts = static_cast<int>(parts);
   plan.grid = {problem.outer * plan.tiles * plan.parts, static_cast<int>(threads),
-               static_cast<int>(std::min<int64_t>(memory.bytes, INT32_MAX))};
+               static_cast<int>(std::min<int64_t>(memory.bytes, INT32_MAX)),
+               clustered ? plan.parts : 1};
   return plan;
 }
 
@@ -151,7 +162,12 @@ RowsPlan plan_rows(const LayerProblem& problem, const RowsWork& work, const Devi
   const int64_t narrowest = std::max(next_power_of_two(ceil_div(row_vectors, kFewVectors)),
                                      std::min<int64_t>(next_power_of_two(row_vectors), least));
   int64_t team = std::min<int64_t>(narrowest, kBlockThreads), vectors = ceil_div(row_vectors, team);
-  if (vectors > kManyVectors) vectors = kFewVectors;
+  if (vectors > kManyVectors) {
+    const bool only_many_fit = vectors > device.cluster_blocks * kFewVectors &&
+                               vectors <= device.cluster_blocks * kManyVectors &&
+                               joins_clusters(widths.lanes, kManyVectors);
+    vectors = only_many_fit ? kManyVectors : kFewVectors;
+  }
   // If that does not fit or leaves multiprocessors idle, cut the rows into ever smaller parts.
   while (true) {
     if (const auto plan = try_rows(problem, widths, work, device, team, vectors)) return *plan;
@@ -177,7 +193,7 @@ ColumnsPlan plan_columns(const LayerProblem& problem, Direction direction, const
   const bool shifted = problem.inner % widths.lanes != 0;
   for (int64_t across = std::min<int64_t>(whole, kWarp); across >= across_for(kLineBytes / 2);
        across /= 2) {
-    const ColumnsPlan plan = lay_out_columns(problem, widths, across, 1);
+    const ColumnsPlan plan = lay_out_columns(problem, widths, across, 1, device);
     const bool roomy = !shifted && across > across_for(kLineBytes);
     if (shifted && across < across_for(kLineBytes)) break;
     if (acceptable(plan, roomy ? kGoodColumnsBytes * 3 / 2 : on_chip_bytes(device))) return plan;
@@ -185,8 +201,14 @@ ColumnsPlan plan_columns(const LayerProblem& problem, Direction direction, const
   const int64_t across =
       std::min<int64_t>(across_for(shifted ? 4 * kLineBytes : kLineBytes), kWarp);
   int64_t parts = ceil_div(problem.width * across * widths.vector_bytes(), kSplitColumnsBytes);
+  // Larger parts are better than reading twice.
+  const ColumnsPlan largest =
+      lay_out_columns(problem, widths, across, device.cluster_blocks, device);
+  if (largest.grid.cluster > 1 && parts > device.cluster_blocks &&
+      acceptable(largest, on_chip_bytes(device)))
+    return largest;
   while (true) {
-    const ColumnsPlan plan = lay_out_columns(problem, widths, across, parts);
+    const ColumnsPlan plan = lay_out_columns(problem, widths, across, parts, device);
     if (acceptable(plan, on_chip_bytes(device)) || plan.channels <= 4) return plan;
     parts *= 2;
   }

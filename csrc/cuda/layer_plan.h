@@ -6,8 +6,8 @@
 
 namespace fastnorm::cuda {
 
-// A kernel of these families either finishes its statistics or, where each is split over several
-// blocks, is launched once for each half of the work.
+// A kernel of these families either finishes its statistics or, where each is split over more
+// blocks than a cluster has, is launched once for each half of the work.
 enum class Stage : int { both, reduce, apply };
 
 // The two sizes of a rows kernel, in vectors per thread.
@@ -18,6 +18,11 @@ constexpr int kManyVectors = 8;
 // each of a thread's columns.
 FASTNORM_INLINE constexpr int resident_blocks(Direction direction, int lanes, int vectors) {
   return vectors > kFewVectors || (direction == Direction::backward && lanes == 8) ? 1 : 2;
+}
+
+// The backward kernel that holds the most elements has no registers left for a cluster's sums.
+FASTNORM_INLINE constexpr bool joins_clusters(int lanes, int vectors) {
+  return lanes < 8 || vectors <= kFewVectors;
 }
 
 // Backward sums this many floats per thread across a rows block's teams at a time.
@@ -40,6 +45,7 @@ struct RowsPlan {
   int weight;
   int bias;
   int scratch;
+  int exchange;
 };
 
 struct ColumnsPlan {
@@ -55,6 +61,7 @@ struct ColumnsPlan {
   int parameters;
   int scratch;
   int results;
+  int exchange;
 };
 
 // What a rows plan has to know of a call, besides its problem.

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cuda/activation.cuh"
+#include "cuda/cluster.cuh"
 #include "cuda/mask.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/sources.cuh"
@@ -28,6 +29,7 @@ struct Tile {
   int statistics;
   int group_channels;
   int layers;
+  bool leads;           // of a cluster's blocks only this one stores what they all find
   int cell_parts;       // partial results per cell, neighbours in the array
   int statistic_cells;  // in one layer
 
@@ -50,6 +52,25 @@ struct Tile {
     return {first.set + 1 + rest / size, rest % size};
   }
 };
+
+// Leaves one partial result for each cell, which covers all of the cluster's blocks.
+template <class Partial, class Partials>
+FASTNORM_DEVICE void merge_cluster(int blocks, const TileMemory& memory, Tile& tile,
+                                   Partials partials) {
+  if (blocks == 1) return;
+  Partial* own = shared_memory<Partial>(memory.exchange);
+  const int cells = tile.layers * tile.statistics * tile.statistic_cells;
+  merge_each<Partial>(
+      cells, tile.cell_parts, [&](int cell, int i) { return partials[cell * tile.cell_parts + i]; },
+      [&](int cell, const Partial& merged) { own[cell] = merged; });
+  sync_cluster();
+#pragma unroll 1
+  for (int cell = threadIdx.x; cell < cells; cell += blockDim.x) {
+    partials[cell] = merge_blocks(own + cell, blocks);
+  }
+  sync_cluster();
+  tile.cell_parts = 1;
+}
 
 template <class InputType, class OutputType, bool kIsFused>
 struct Forward {
@@ -163,7 +184,8 @@ struct Forward {
           tile.slots(), tile.cell_parts,
           [&](int slot, int i) { return partials[slot * tile.cell_parts + i]; },
           [&](int slot, const Partial& own) {
-            totals[slot] = call.finish_slot(locate(slot), own);
+            totals[slot] = tile.leads ? call.finish_slot(locate(slot), own)
+                                      : own.plus(call.pre_bias_at(locate(slot)));
           });
       __syncthreads();
     }
@@ -172,7 +194,8 @@ struct Forward {
         tile.statistics, terms,
         [&](int s, int i) { return by_slot ? totals[tile.member(s, i)] : partials[s * terms + i]; },
         [&](int s, const Partial& moments) {
-          statistics[s] = call.finish(tile.first_statistic + s, moments);
+          statistics[s] = tile.leads ? call.finish(tile.first_statistic + s, moments)
+                                     : moments.statistic(call.eps);
         });
     __syncthreads();
 #pragma unroll 1
@@ -346,7 +369,7 @@ struct Backward {
                                   call.seen_from(locate(slot), statistics[tile.statistic(slot)]));
         });
     __syncthreads();
-    if (call.gradients) publish(tile, totals);
+    if (call.gradients && tile.leads) publish(tile, totals);
     merge_each<Sums>(
         tile.statistics, tile.members(),
         [&](int s, int i) {
@@ -355,7 +378,8 @@ struct Backward {
         },
         [&](int s, const Sums& sums) {
           own_weighted[s] = sums;
-          if (results.weighted) store_record(results.weighted + tile.first_statistic + s, sums);
+          if (results.weighted && tile.leads)
+            store_record(results.weighted + tile.first_statistic + s, sums);
         });
     __syncthreads();
 #pragma unroll 1

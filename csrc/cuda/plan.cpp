@@ -39,15 +39,26 @@ class Planner {
         small_(problem.elements() * x_bytes_ < kSmallTensorBytes) {}
 
   ChannelPlan make() {
-    if (problem_.layout == Layout::planar) {
-      if (!(work_.both_steps && planar_read_once())) planar_split();
-    } else {
-      if (!(work_.both_steps && interleaved_read_once())) interleaved_split();
-    }
+    if (work_.both_steps && !device_.always_splits && read_once()) return plan_;
+    problem_.layout == Layout::planar ? planar_split() : interleaved_split();
     return plan_;
   }
 
  private:
+  // The smallest cluster that will do: each further block costs a barrier's latency and, as
+  // clusters are placed whole, some occupancy.
+  bool read_once() {
+    for (int concessions = 0; concessions < 3; ++concessions) {
+      narrow_ = concessions > 0;
+      crowded_ = concessions > 1;
+      for (cluster_ = 1; cluster_ <= device_.cluster_blocks; cluster_ *= 2) {
+        if (problem_.layout == Layout::planar ? planar_read_once() : interleaved_read_once())
+          return true;
+      }
+    }
+    return false;
+  }
+
   static_assert(sizeof(OutputMap<float>) == sizeof(GradientMap<float>));
 
   static int threads_for(int64_t vectors) {
@@ -56,7 +67,7 @@ class Planner {
 
   // Lays out a read-once kernel's shared memory and adopts the grid, if the tile fits and there
   // are enough of them.
-  bool adopt_tiles(int64_t tiles, int threads, int64_t elements, int64_t statistics,
+  bool adopt_tiles(int64_t tiles, int threads, int64_t elements, int64_t statistics, int64_t cells,
                    int64_t partials, TileMemory& memory) {
     const int64_t slots = statistics * problem_.members();
     const auto work_bytes = [&](int64_t map_bytes) {
@@ -70,18 +81,19 @@ class Planner {
     memory.dy = layout.reserve(elements * dy_bytes_);
     memory.added = layout.reserve(added_bytes);
     memory.work = layout.reserve(work_bytes(map_bytes_));
+    memory.exchange = layout.reserve(cluster_ > 1 ? cells * partial_bytes_ : 0);
     memory.totals = layout.reserve(work_.by_slot ? slots * partial_bytes_ : 0);
     memory.results = layout.reserve(statistics * (backward_ ? sizeof(Sums) : sizeof(Statistic)));
-    // What a fusion adds may cost a resident block, which is less than it costs to read twice.
     const int64_t unfused_bytes = layout.bytes - added_bytes - work_bytes(map_bytes_) +
                                   work_bytes(sizeof(GradientMap<float>)) -
                                   (!backward_ && work_.by_slot ? slots * partial_bytes_ : 0);
-    if (unfused_bytes > on_chip_bytes(device_) || layout.bytes > device_.shared_per_block ||
-        (!small_ && tiles < device_.multiprocessors)) {
+    if ((crowded_ ? unfused_bytes : layout.bytes) > on_chip_bytes(device_) ||
+        layout.bytes > device_.shared_per_block ||
+        (!small_ && tiles * cluster_ < device_.multiprocessors)) {
       return false;
     }
     plan_.read_once = true;
-    plan_.read_once_grid = {tiles, threads, static_cast<int>(layout.bytes)};
+    plan_.read_once_grid = {tiles * cluster_, threads, static_cast<int>(layout.bytes), cluster_};
     return true;
   }
 
@@ -90,7 +102,7 @@ class Planner {
   template <class Attempt>
   bool choose_tile(int64_t run_bytes, int64_t tile_bytes, int64_t unit, int64_t available,
                    Attempt attempt) {
-    if (tile_bytes > on_chip_bytes(device_)) return false;
+    if (tile_bytes > cluster_ * on_chip_bytes(device_)) return false;
     const auto covering = [&](int64_t bytes, int64_t multiple) {
       return std::min(round_up(ceil_div(bytes, run_bytes), multiple), available);
     };
@@ -105,15 +117,14 @@ class Planner {
       if (attempt(std::max(std::min(even, most), covering(kLineBytes, step)))) return true;
     }
     for (int64_t count = round_up(covering(kLineBytes, unit), unit) - unit;
-         count >= covering(kLineBytes / 2, unit); count -= unit) {
+         narrow_ && count >= covering(kLineBytes / 2, unit); count -= unit) {
       if (attempt(count)) return true;
     }
     return false;
   }
 
   // Cuts `cells` planar cells into parts, so that `threads` threads take about `vectors` each.
-  PlanarTeams planar_teams(int64_t vectors) const {
-    const int64_t rows = problem_.set_samples();
+  PlanarTeams planar_teams(int64_t rows, int64_t vectors) const {
     const int64_t length = problem_.positions * (work_.by_slot ? 1 : problem_.group_channels());
     const int64_t row_vectors = window(length, length, lanes_);
     // Short rows get a narrow team, so that a warp reads neighbouring cells.
@@ -147,28 +158,42 @@ class Planner {
       plan_.tile_sets = static_cast<int>(ceil_div(count, problem_.groups));
 
       PlanarReadOnce& kernel = plan_.planar.read_once;
-      const int64_t length = count * run;
-      const int64_t vectors = window(length, rows > 1 ? std::gcd(length, pitch) : length, lanes_);
+      // Rows are dealt out if they come out nearly even. Otherwise they are cut, but not below a
+      // line.
+      const bool deals = cluster_ > 1 && problem_.set_samples() >= 4 * cluster_;
+      const bool cuts = cluster_ > 1 && !deals;
+      const int64_t whole = count * run, own_rows = deals ? ceil_div(rows, cluster_) : rows;
+      const int64_t length =
+          cuts ? round_up(ceil_div(whole, cluster_), kLineBytes / x_bytes_) : whole;
+      if (cuts && whole < cluster_ * kLineBytes / x_bytes_) return false;
+      const int64_t vectors = window(length, rows > 1 ? std::gcd(whole, pitch) : whole, lanes_);
       const int64_t shared_pitch =
           vectors * lanes_ + (pitch % lanes_ ? lanes_ + pitch % lanes_ : 0);
-      const int threads = threads_for(rows * vectors);
+      const int threads = threads_for(own_rows * vectors);
+      kernel.cluster = cluster_;
+      kernel.slice_rows = static_cast<int>(deals ? own_rows : 0);
+      kernel.slice_length = static_cast<int>(cuts ? length : 0);
       kernel.statistic_cells = static_cast<int>(work_.by_slot ? group : 1);
       const int64_t cells = count * kernel.statistic_cells * problem_.layers();
-      kernel.teams = shared_teams(cells, ceil_div(rows * vectors, threads), threads);
+      kernel.teams = shared_teams(own_rows / problem_.layers(), cells, cuts ? cluster_ : 1,
+                                  ceil_div(own_rows * vectors, threads), threads);
       kernel.tile_statistics = static_cast<int>(count);
       kernel.shared_pitch = static_cast<int>(shared_pitch);
       kernel.window = Divisor::of(vectors);
       kernel.plane = Divisor::of(problem_.positions);
-      return adopt_tiles(ceil_div(problem_.statistics(), count), threads, rows * shared_pitch,
-                         count, cells * kernel.teams.parts, kernel.memory);
+      return adopt_tiles(ceil_div(problem_.statistics(), count), threads, own_rows * shared_pitch,
+                         count, cells, cells * kernel.teams.parts, kernel.memory);
     });
   }
 
   // In shared memory nothing needs coalescing, so many cells get narrow teams that shuffle less.
-  PlanarTeams shared_teams(int64_t cells, int64_t vectors_per_thread, int threads) const {
-    const bool enough_cells = cells * kWarp >= threads;
-    PlanarTeams teams = planar_teams(enough_cells ? kMostReduceVectors : vectors_per_thread + 1);
-    while (teams.team > 1 && cells * teams.parts * teams.team > threads) teams.team /= 2;
+  // A block has only one in `cuts` of the parts.
+  PlanarTeams shared_teams(int64_t rows, int64_t cells, int cuts, int64_t vectors_per_thread,
+                           int threads) const {
+    const bool enough_cells = cells / cuts * kWarp >= threads;
+    PlanarTeams teams =
+        planar_teams(rows, enough_cells ? kMostReduceVectors : vectors_per_thread + 1);
+    while (teams.team > 1 && cells * teams.parts / cuts * teams.team > threads) teams.team /= 2;
     teams.window = Divisor::of(window(teams.part_length, teams.length, lanes_));
     return teams;
   }
@@ -183,8 +208,8 @@ class Planner {
   }
 
   void planar_split() {
-    const PlanarTeams teams =
-        planar_teams(streaming_vectors(kLeastReduceVectors, kMostReduceVectors));
+    const PlanarTeams teams = planar_teams(
+        problem_.set_samples(), streaming_vectors(kLeastReduceVectors, kMostReduceVectors));
     const int64_t cells = work_.by_slot ? problem_.slots() : problem_.statistics();
     plan_.planar.reduce = teams;
     plan_.partials = {problem_.slots() / cells, teams.parts};
@@ -226,7 +251,7 @@ class Planner {
 
   bool interleaved_read_once() {
     const int64_t group = problem_.group_channels(), layers = problem_.layers();
-    const int64_t rows = layers * set_rows();
+    const int64_t chunk_rows = ceil_div(set_rows(), cluster_), rows = layers * chunk_rows;
     const int64_t tile_bytes =
         problem_.members() *
         (problem_.slot_elements() * (x_bytes_ + dy_bytes_) + sizeof(OutputMap<float>));
@@ -238,8 +263,10 @@ class Planner {
       if (columns > on_chip_bytes(device_)) return false;
       const int threads = threads_for(rows * columns / lanes_);
       InterleavedReadOnce& kernel = plan_.interleaved.read_once;
-      kernel.strips = strips(columns, set_rows());
-      return adopt_tiles(blocks(kernel.strips) / layers, threads, rows * columns, count,
+      kernel.cluster = cluster_;
+      kernel.strips = strips(columns, chunk_rows);
+      return adopt_tiles(problem_.sets() / layers * kernel.strips.strips, threads, rows * columns,
+                         count, layers * count * group,
                          std::max<int64_t>(layers * columns, threads * 4 / x_bytes_),
                          kernel.memory);
     });
@@ -298,6 +325,10 @@ class Planner {
   const int64_t partial_bytes_;
   const int64_t map_bytes_;
   const bool small_;
+  int cluster_ = 1;
+  bool narrow_ = false;  // runs may be shorter than a line
+  bool crowded_ =
+      false;  // a fusion may cost a resident block, which is less than reading twice does
   ChannelPlan plan_ = {};
 };
 

@@ -4,8 +4,8 @@
 // reads the whole vector and ignores its neighbour's elements, and a vector that is written may
 // span planes, so odd sizes cost instructions but not memory traffic.
 //
-//   read_once  A block copies whole statistics to shared memory, reduces, combines and applies.
-//              Each tensor is read once.
+//   read_once  A block or a cluster copies whole statistics to shared memory, reduces, combines and
+//              applies. Each tensor is read once.
 //   reduce     A team of up to 32 lanes streams one part of one cell. No barrier, no shared memory.
 //   apply      A block streams one flat chunk, whatever planes lie in it, last chunk first.
 #include "cuda/family.cuh"
@@ -78,21 +78,24 @@ FASTNORM_DEVICE bool mostly_whole_vectors(int64_t length) {
   return length % kLanes == 0 || length >= 2 * kWarp * kLanes;
 }
 
-// One team reduces one part of the cell that starts at `start`. The whole warp must call it.
+// One part of the cell that starts at `start`, in the first `rows` rows.
+FASTNORM_DEVICE Runs part_of(const PlanarTeams& teams, int64_t rows, int64_t start, int64_t pitch,
+                             int64_t part) {
+  const int64_t row = part / teams.length_parts * teams.part_rows;
+  const int64_t position = part % teams.length_parts * teams.part_length;
+  return {start + row * pitch + position, pitch,
+          static_cast<int>(greater<int64_t>(lesser<int64_t>(teams.part_rows, rows - row), 0)),
+          static_cast<int>(lesser<int64_t>(teams.part_length, teams.length - position))};
+}
+
+// One team reduces the runs, if there are any. The whole warp must call it.
 template <class Pass, class Source, class CentringOf>
-FASTNORM_DEVICE typename Pass::Partial reduce_part(const Pass& pass, const Source& source,
-                                                   const PlanarTeams& teams, int64_t start,
-                                                   int64_t pitch, int64_t part,
-                                                   CentringOf centring_of, bool active) {
+FASTNORM_DEVICE typename Pass::Partial reduce_runs(const Pass& pass, const Source& source,
+                                                   const PlanarTeams& teams, const Runs& runs,
+                                                   CentringOf centring_of) {
   constexpr int kLanes = Pass::kLanes;
   typename Pass::Accumulator accumulator;
-  if (active) {
-    const int64_t row = part / teams.length_parts * teams.part_rows;
-    const int64_t position = part % teams.length_parts * teams.part_length;
-    const Runs runs = {
-        start + row * pitch + position, pitch,
-        static_cast<int>(lesser<int64_t>(teams.part_rows, teams.rows - row)),
-        static_cast<int>(lesser<int64_t>(teams.part_length, teams.length - position))};
+  if (runs.rows > 0 && runs.length > 0) {
     const bool mostly_whole = mostly_whole_vectors<kLanes>(teams.length);
     const typename Pass::Centring centring = centring_of();
     accumulator.start(centring);
@@ -167,7 +170,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   const PlanarTeams& teams = plan.teams;
 
   Tile tile;
-  tile.first_statistic = int64_t{blockIdx.x} * plan.tile_statistics;
+  const int rank = blockIdx.x & (plan.cluster - 1);
+  tile.leads = rank == 0;
+  tile.first_statistic = int64_t{blockIdx.x / plan.cluster} * plan.tile_statistics;
   tile.statistics = static_cast<int>(
       lesser<int64_t>(plan.tile_statistics, problem.statistics() - tile.first_statistic));
   tile.group_channels = static_cast<int>(problem.group_channels());
@@ -175,9 +180,16 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   tile.cell_parts = static_cast<int>(teams.parts);
   tile.statistic_cells = plan.statistic_cells;
 
-  const Runs global = {tile.first_slot() * problem.positions, problem.channels * problem.positions,
-                       static_cast<int>(teams.rows) * tile.layers,
-                       tile.width() * static_cast<int>(problem.positions)};
+  // The block's slice.
+  const int top = rank * plan.slice_rows, left = rank * plan.slice_length;
+  const int rows = plan.slice_rows
+                       ? lesser(plan.slice_rows, static_cast<int>(problem.samples) - top)
+                       : static_cast<int>(teams.rows);
+  const int rest = tile.width() * static_cast<int>(problem.positions) - left;
+  const int length = plan.slice_length ? lesser(plan.slice_length, rest) : rest;
+  const int64_t pitch = problem.channels * problem.positions;
+  const Runs global = {tile.first_slot() * problem.positions + top * pitch + left, pitch,
+                       rows > 0 && length > 0 ? rows * tile.layers : 0, length};
   const Runs staged = {global.start & (kLanes - 1), plan.shared_pitch, global.rows, global.length};
   SharedSource<Pass> source(pass.source, plan.memory);
   source.stage([&](auto copy) {
@@ -201,13 +213,20 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
       return pass.centring(tile.locate(first_slot, problem.channels, cell),
                            tile.first_statistic + tile.statistic(cell));
     };
-    const auto partial = reduce_part(
-        pass, source, teams,
-        staged.start + layer * staged.pitch + (cell - layer * layer_cells) * teams.length,
-        staged.pitch, unit % tile.cell_parts, centring, unit < units);
+    const int along = (cell - layer * layer_cells) * static_cast<int>(teams.length) - left;
+    Runs runs = part_of(teams, unit < units ? rows : 0, staged.start + layer * staged.pitch + along,
+                        staged.pitch, unit % tile.cell_parts);
+    if (plan.slice_length) {  // only what lies in the slice
+      const int from =
+          along + unit % tile.cell_parts % static_cast<int>(teams.length_parts) * teams.part_length;
+      runs.start += greater(-from, 0);
+      runs.length = lesser(from + runs.length, length) - greater(from, 0);
+    }
+    const auto partial = reduce_runs(pass, source, teams, runs, centring);
     if (unit < units && (threadIdx.x & (teams.team - 1)) == 0) partials[unit] = partial;
   }
   __syncthreads();
+  merge_cluster<typename Pass::Partial>(plan.cluster, plan.memory, tile, partials);
 
   auto* maps = shared_memory<typename Pass::Map>(plan.memory.work);
   pass.combine(tile, plan.memory, partials, maps);
@@ -215,7 +234,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
   source.skip_x = pass.applies_without_x();
   apply_runs(pass, source, staged, plan.window,
-             {maps, plan.plane, 0, tile.layers > 1 ? tile.width() : 0}, global.start, global.pitch);
+             {maps, plan.plane, left, tile.layers > 1 ? tile.width() : 0}, global.start,
+             global.pitch);
 }
 
 template <class Pass>
@@ -232,8 +252,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     const Slot slot = problem.slot(cell);
     return pass.centring(slot, problem.statistic(slot));
   };
-  const auto partial = reduce_part(pass, pass.source, teams, cell * teams.length,
-                                   cells * teams.length, part, centring, active);
+  const Runs runs =
+      part_of(teams, active ? teams.rows : 0, cell * teams.length, cells * teams.length, part);
+  const auto partial = reduce_runs(pass, pass.source, teams, runs, centring);
   if (active && (threadIdx.x & (teams.team - 1)) == 0) {
     store_record(partials + cell * teams.parts + part, partial);
   }

@@ -10,7 +10,8 @@
 //
 // A block keeps to one set of rows, so that scale and shift are part of that table.
 //
-// Each tensor is read once, or twice where rows are split into parts (see Stage).
+// Each tensor is read once, or twice where rows are split into more parts than a cluster has blocks
+// (see Stage).
 #include "cuda/layer.cuh"
 
 namespace fastnorm::cuda::rows {
@@ -232,6 +233,34 @@ class TeamSum {
   int turn_ = 0;
 };
 
+// Merges a row's parts over the cluster, if there is one. The whole cluster must call it.
+template <bool kCompiled>
+class PartMerge {
+ public:
+  FASTNORM_DEVICE explicit PartMerge(const RowsPlan& plan) : plan_(plan) {}
+
+  template <class T>
+  FASTNORM_DEVICE T operator()(const T& value) {
+    if (!kCompiled || plan_.grid.cluster == 1) return value;
+    // Two buffers in turn, as in TeamSum.
+    turn_ ^= 1;
+    T* const own =
+        shared_memory<T>(plan_.exchange) + 2 * (threadIdx.x >> (__ffs(plan_.team) - 1)) + turn_;
+    if ((threadIdx.x & (plan_.team - 1)) == 0) store_record(own, value);
+    sync_cluster();
+    return merge_blocks(own, plan_.grid.cluster);
+  }
+
+  // Before the block exits.
+  FASTNORM_DEVICE void finish() const {
+    if (kCompiled && plan_.grid.cluster > 1) sync_cluster();
+  }
+
+ private:
+  const RowsPlan& plan_;
+  int turn_ = 0;
+};
+
 template <class X, class Y, int kVectors, int kLanes = kLanesOf<X, Y>>
 __global__ void __launch_bounds__(kBlockThreads,
                                   resident_blocks(Direction::forward, kLanes, kVectors))
@@ -249,6 +278,7 @@ __global__ void __launch_bounds__(kBlockThreads,
   const bool narrow = sizeof(X) == 4 && call.residual_dtype != Dtype::float32;
   const Lines<kLanes> lines(seat);
   TeamSum team_sum(plan);
+  PartMerge<joins_clusters(kLanes, kVectors)> merge_parts(plan);
   Pack<X, kLanes> packs[kVectors];
 
   // About a first estimate of the mean, which the sum of the deviations then corrects.
@@ -330,14 +360,14 @@ __global__ void __launch_bounds__(kBlockThreads,
           if (!active) return;
           statistic = load_record(call.statistics + row);
         } else {
-          const Moments<float> own = moments();
+          const Moments<float> own = merge_parts(moments());
           if (!active) return;
           if (stage == Stage::reduce) {
             if (seat.lane == 0) store_record(partials + seat.part * call.problem.outer + row, own);
             return;
           }
           statistic = own.statistic(call.eps);
-          if (seat.lane == 0) store_record(call.statistics + row, statistic);
+          if (seat.lane == 0 && seat.part == 0) store_record(call.statistics + row, statistic);
         }
         const Normalizer<float> normalize = normalizer(statistic);
         Y* const y = static_cast<Y*>(call.y) + row * seat.width + seat.lead;
@@ -354,6 +384,7 @@ __global__ void __launch_bounds__(kBlockThreads,
           Pack<Y, kLanes>::of(values).store(y + seat.vector(j) * kLanes, cover.first, cover.end);
         }
       });
+  merge_parts.finish();
 }
 
 // Adds up the teams' sums for each column, and writes the block's row of `parameters`.
@@ -399,6 +430,7 @@ __global__ void __launch_bounds__(kBlockThreads,
   const Ring<X, kLanes, kVectors> dtotal_ring(dtotal, call.dtotal_rows, plan.added);
   const Lines<kLanes> lines(seat);
   TeamSum team_sum(plan);
+  PartMerge<joins_clusters(kLanes, kVectors)> merge_parts(plan);
   Pack<X, kLanes> xs[kVectors];
   Pack<Y, kLanes> dys[kVectors];
   Sums parameters[kVectors][kLanes] = {};
@@ -454,7 +486,7 @@ __global__ void __launch_bounds__(kBlockThreads,
             }
           }
           if (!call.dx) return;
-          sums = team_sum(sums);
+          sums = merge_parts(team_sum(sums));
           if (stage == Stage::reduce) {
             if (active && seat.lane == 0) {
               store_record(workspace.partials + seat.part * call.problem.outer + row, sums);
@@ -491,6 +523,7 @@ __global__ void __launch_bounds__(kBlockThreads,
           copy.store(static_cast<Half*>(call.dresidual) + offset, cover.first, cover.end);
         }
       });
+  merge_parts.finish();
   if (workspace.parameters) publish(seat, parameters, workspace.parameters);
 }
 
@@ -523,18 +556,20 @@ void run_rows(const LayerForward& given, Runtime& runtime) {
     constexpr int kLanes = kLanesOf<X, Y>;
     const auto kernel = plan.vectors > kFewVectors ? rows::forward<X, Y, kManyVectors>
                                                    : rows::forward<X, Y, kFewVectors>;
-    run_stages(launch, given, runtime, plan.parts, [&](Stage stage, Moments<float>* partials) {
-      if (stage == Stage::apply && call.residual) {  // the first stage has stored the total
-        call.x = call.total;
-        call.x_rows = RowOffsets::dense(problem);
-        call.residual = nullptr;
-      }
-      launch(kernel, plan.grid, call, plan,
-             rows::input_of<X, kLanes>(call.x, call.x_rows, problem.width),
-             rows::input_of<X, kLanes>(call.residual, call.residual_rows, problem.width),
-             rows::input_of<Half, kLanes>(call.residual, call.residual_rows, problem.width), stage,
-             partials);
-    });
+    run_stages(
+        launch, given, runtime, plan.parts / plan.grid.cluster,
+        [&](Stage stage, Moments<float>* partials) {
+          if (stage == Stage::apply && call.residual) {  // the first stage has stored the total
+            call.x = call.total;
+            call.x_rows = RowOffsets::dense(problem);
+            call.residual = nullptr;
+          }
+          launch(kernel, plan.grid, call, plan,
+                 rows::input_of<X, kLanes>(call.x, call.x_rows, problem.width),
+                 rows::input_of<X, kLanes>(call.residual, call.residual_rows, problem.width),
+                 rows::input_of<Half, kLanes>(call.residual, call.residual_rows, problem.width),
+                 stage, partials);
+        });
   });
 }
 
@@ -554,7 +589,7 @@ void run_rows(const LayerBackward& call, Runtime& runtime) {
     const auto dtotal = rows::input_of<X, kLanes>(call.dtotal, call.dtotal_rows, problem.width);
     const auto kernel = plan.vectors > kFewVectors ? rows::backward<X, Y, kManyVectors>
                                                    : rows::backward<X, Y, kFewVectors>;
-    run_stages(launch, call, runtime, plan.parts, plan.lanes,
+    run_stages(launch, call, runtime, plan.parts / plan.grid.cluster, plan.lanes,
                [&](Stage stage, const BackwardWorkspace& workspace) {
                  launch(kernel, plan.grid, call, plan, x, dy, dtotal, stage, workspace);
                });

@@ -13,6 +13,7 @@ from fastnorm._activations import Activation
 
 _NAMESPACES = (operator, torch, functional, torch._C._nn)
 _SYNONYMS = {"iadd": "add_", "imul": "mul_", "multiply": "mul", "__add__": "add", "__mul__": "mul"}
+_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _CASTS = ("to", "float", "half", "bfloat16", "type_as")
 
 
@@ -64,7 +65,7 @@ def is_number(value: Any, number: float) -> bool:
 
 
 def is_cast(node: Any) -> bool:
-    """Whether it changes nothing but one floating dtype to another."""
+    """Whether it changes nothing but one of the kernels' dtypes to another."""
     if (
         name_of(node) not in _CASTS
         or not is_float_tensor(node)
@@ -73,9 +74,7 @@ def is_cast(node: Any) -> bool:
         return False
     before, after = example(node.args[0]), example(node)
     plain = node.kwargs.keys() <= {"dtype"} and len(node.args) <= 2
-    return (
-        plain and before.device == after.device and torch.float64 not in (before.dtype, after.dtype)
-    )
+    return plain and before.device == after.device and {before.dtype, after.dtype} <= _DTYPES
 
 
 def activation_of(node: Node) -> Activation | None:

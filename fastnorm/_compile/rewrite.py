@@ -1,11 +1,13 @@
 """Replaces each norm and its neighbours in a captured graph with one call."""
 
+import contextlib
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
 
 from fastnorm import _fusion, _native, functional
@@ -96,17 +98,15 @@ def _can_move(match: Match) -> bool:
     if any(not own >= node.users.keys() for node in private):
         return False
     total = [match.total] if match.total else []
-    # 1 + scale and 1 + weight were computed earlier still.
-    start = min(
-        own
-        | {
-            n
-            for node in own
-            for n in node.all_input_nodes
-            if nodes.name_of(n) == "add" and n not in inputs
-        }
-    )
-    read, written = nodes.storages(inputs), nodes.storages(match.written)
+    if total and any(
+        not own >= user.users.keys() for user in own & set(total[0].users) - {match.result}
+    ):
+        return False  # such as a cast to its own dtype, which is the total under another name
+    # 1 + scale and 1 + weight were computed earlier still, and are computed anew.
+    steps = {n for node in own for n in node.all_input_nodes} - own - set(inputs)
+    start = min(own | steps)
+    read, written = nodes.storages([*inputs, *steps]), nodes.storages(match.written)
+    own |= steps
     node = start
     while node is not match.result:
         node = node.next
@@ -176,20 +176,27 @@ def _dry_run(match: Match, function: Any) -> tuple[Tensor, ...] | None:
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value).__name__ == "FakeTensor" and value.layout is torch.strided
+    """Not wrapped by a transform or a subclass, and of sizes that do not depend on data."""
+    if type(value).__name__ != "FakeTensor" or value.layout is not torch.strided:
+        return False
+    sizes = (*value.shape, *value.stride())
+    return all(size.node.hint is not None for size in sizes if isinstance(size, torch.SymInt))
 
 
 def _replace(node: Node, before: bool, steps: int) -> bool:
     match = find_norm(node)
-    if match is None or not is_float_tensor(match.x):
+    if match is None or not is_float_tensor(match.x) or not _is_plain(example(match.x)):
         return False
     x = example(match.x)
-    if not _is_plain(x) or x.dtype is torch.float64 or _native.device_problem(x.device):
+    if x.dtype is torch.float64 or _native.device_problem(x.device):
         return False
     if before:
         _absorb_before(match)
     _absorb_after(match, steps)
-    if not _can_move(match):
+    tensors = (example(each) for each in _inputs(match))
+    if not all(_is_plain(each) for each in tensors if isinstance(each, Tensor)) or not _can_move(
+        match
+    ):
         return False
     function = _replacement(match)
     if (results := _dry_run(match, function)) is None:
@@ -221,6 +228,8 @@ def rewrite(module: GraphModule) -> None:
                 continue
             # With as many neighbours as can be moved to one place.
             attempts = ((before, steps) for steps in range(4, -1, -1) for before in (True, False))
-            any(_replace(node, *attempt) for attempt in attempts)
+            # A tensor under torch.func has no storage to compare, and a size may not be known.
+            with contextlib.suppress(NotImplementedError, GuardOnDataDependentSymNode):
+                any(_replace(node, *attempt) for attempt in attempts)
         inner.graph.lint()
         inner.recompile()

@@ -8,24 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastnorm.modules._base import is_patched
 from fastnorm.modules._sites import Site, is_traced, run_each
+
+
+def _applies(block: Any, x: Any) -> bool:
+    """It is no Block if it has been reverted under a wrapper that holds our forward."""
+    return isinstance(block, Block) and not is_patched(block) and not is_traced(x)
+
+
+def _original(block: Any) -> Any:
+    return type(block)._original if isinstance(block, Block) else type(block)
 
 
 class Block(nn.Module):
     __jit_ignored_attributes__ = ("_conversion",)
 
     _original: Any
-    _checked_forward: Any
     _stock_forward: Any
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return self._fused(x) if self._applies(x) else type(self)._original.forward(self, x)
+            return self._fused(x) if _applies(self, x) else _original(self).forward(self, x)
         return self._stock_forward(x)
-
-    def _applies(self, x: Any) -> bool:
-        kind = type(self)
-        return kind._original.forward is kind._checked_forward and not is_traced(x)
 
     def _sites(self: Any) -> dict[str, Site]:
         """By the norm's name."""
@@ -34,8 +39,7 @@ class Block(nn.Module):
     def _fused(self: Any, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    @staticmethod
-    def _examples(x: Tensor) -> tuple[Tensor, ...]:
+    def _examples(self: Any, x: Tensor) -> tuple[Any, ...]:
         return (x,)
 
 
@@ -113,8 +117,8 @@ class DiffusersResnetBlock(Block):
         fits = temb is None or self.time_emb_proj is not None
         if temb is None and self.time_embedding_norm == "scale_shift":
             fits = False
-        if args or kwargs or not (known and fits and self._applies(input_tensor)):
-            return type(self)._original.forward(self, input_tensor, temb, *args, **kwargs)
+        if args or kwargs or not (known and fits and _applies(self, input_tensor)):
+            return _original(self).forward(self, input_tensor, temb, *args, **kwargs)
         return self._fused(input_tensor, temb)
 
     def _sites(self: Any) -> dict[str, Site]:
@@ -124,9 +128,8 @@ class DiffusersResnetBlock(Block):
             "norm2": Site(self.norm2, (self.nonlinearity,), "the time embedding" * embedded),
         }
 
-    @staticmethod
-    def _examples(x: Tensor) -> tuple[Tensor, ...]:
-        return x, x[:, :, 0, 0].cos()
+    def _examples(self: Any, x: Tensor) -> tuple[Any, ...]:
+        return x, None if self.time_emb_proj is None else x[:, :, 0, 0].cos()
 
     def _fused(self: Any, x: Tensor, temb: Any = None) -> Tensor:
         first, second = self._sites().values()

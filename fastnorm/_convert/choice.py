@@ -9,7 +9,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fastnorm._convert import classes, probe, recipes
 from fastnorm._convert.blocks import BLOCKS
-from fastnorm._convert.norms import TAIL
+from fastnorm._convert.norms import TAIL, ConvertedNorm
 from fastnorm.modules._base import Norm
 from fastnorm.modules.sequential import Sequential, activation_after
 
@@ -73,6 +73,8 @@ def _unfit(module: nn.Module, cls: Any, is_registered: bool) -> str | None:
         return "its forward takes more than one tensor"
     if "parametrizations" in module._modules:
         return "it is parametrized, so its forward cannot be checked"
+    if name := classes.clash(module, ConvertedNorm):
+        return f"fastnorm would hide its {name}"
     extra = [name for name in (*module._parameters, *module._buffers) if name not in _KNOWN_TENSORS]
     extra += [name for name in module._modules if name not in TAIL]
     return f"no recipe knows its {extra[0]}" if extra and not is_registered else None
@@ -138,6 +140,8 @@ class Chooser:
                 or "forward" in vars(module)
             ):
                 return _left("")
+            if name := classes.clash(module, Sequential):
+                return _left(f"fastnorm would hide its {name}")
             return Choice(classes.OURS.get(cls) or classes.derived(cls, classes.SEQUENTIAL))
         names = [
             f"{each.__module__}.{each.__qualname__}"
@@ -148,6 +152,9 @@ class Chooser:
             return _left("")
         if reason := _foreign_code(module, cls):
             return _left(reason)
+
+        if name := classes.clash(module, BLOCKS[names[0]]):
+            return _left(f"fastnorm would hide its {name}")
 
         def decide(module: nn.Module, cls: type) -> Choice:
             if probe.block_matches(module, cls, names[0]):

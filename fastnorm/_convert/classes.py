@@ -27,6 +27,8 @@ OURS: dict[type, Any] = {
         *(GroupNorm, LayerNorm, RMSNorm, Sequential),
     )
 }
+for _stock, _ours in OURS.items():
+    _ours._original, _ours._checked_forward = _stock, _ours._stock_forward.__wrapped__
 _STOCK = {ours: stock for stock, ours in OURS.items()}
 SEQUENTIAL = "sequential"
 
@@ -67,6 +69,18 @@ def _derived(original: type, way: str, forward: Any, recipe: Recipe | None) -> t
     return type(original.__name__, (base, original), members)
 
 
+def clash(module: nn.Module, base: type) -> str | None:
+    """A name that the module already uses, and that converting it onto `base` would hide."""
+    original = original_of(module)
+    names = {*dir(base), "_original", "_way", "_recipe"} - {*dir(nn.Sequential), "_conversion"}
+    taken = (
+        n
+        for n in sorted(names)
+        if not n.startswith("__") and (hasattr(original, n) or n in vars(module))
+    )
+    return next(taken, None)
+
+
 def _wrapped(cls: type) -> int | None:
     """Parametrizations and FSDP give a module a class of its own. Where is the real one among its
     bases?"""
@@ -81,6 +95,10 @@ def unwrapped(cls: type) -> type:
     return cls if index is None else unwrapped(cls.__bases__[index])
 
 
+def _properties(cls: type) -> set[str]:
+    return {name for name, value in vars(cls).items() if isinstance(value, property)}
+
+
 def rewrapped(cls: type, inner: type) -> type:
     """`cls` around another real class."""
     index = _wrapped(cls)
@@ -88,7 +106,7 @@ def rewrapped(cls: type, inner: type) -> type:
         return inner if index is None else cls
     members = {k: v for k, v in vars(cls).items() if k not in ("__dict__", "__weakref__")}
     earlier = members.pop("_rewrapped", None)
-    if earlier and unwrapped(earlier) is inner and members.keys() <= vars(earlier).keys():
+    if earlier and unwrapped(earlier) is inner and _properties(earlier) == _properties(cls):
         return earlier
     bases = list(cls.__bases__)
     bases[index] = rewrapped(bases[index], inner)

@@ -73,7 +73,9 @@ def convert(
         for module, choice in choose(model, fuse).items()
         if choice.cls
     }
-    _change(_reverted(model) | chosen)
+    states = _reverted(model) | chosen
+    # A wrapper that was put around a converted forward goes on calling it.
+    _change({module: state for module, state in states.items() if "forward" not in vars(module)})
     return model
 
 

@@ -10,7 +10,7 @@ from torch.fx import Proxy
 from fastnorm import _arguments, _sharded
 from fastnorm._convert.recipes import REGISTERED, Recipe, parameter_shape
 from fastnorm._fusion import Fusion
-from fastnorm.modules._base import Norm, in_suggested_format
+from fastnorm.modules._base import Norm, in_suggested_format, is_patched
 from fastnorm.modules._sites import is_one_activation, run_each
 
 # The children of timm's norm-act layers, in the order in which they follow the norm.
@@ -31,7 +31,6 @@ class ConvertedNorm(Norm):
     """Runs the recipe on the kinds of input that were checked, and the library's code on others."""
 
     _original: Any
-    _checked_forward: Any
     _recipe: Recipe | None
 
     def _takes_keywords(self) -> bool:
@@ -42,13 +41,9 @@ class ConvertedNorm(Norm):
 
     def _checked_dtype(self, x: Any) -> torch.dtype | None:
         """The dtype of the library's result, or None if the recipe is not known to apply."""
-        kind, recipe = type(self), type(self)._recipe
+        recipe = type(self)._recipe
         conversion: Any = self._conversion
-        if (
-            conversion is None
-            or recipe is None
-            or kind._original.forward is not kind._checked_forward
-        ):
+        if conversion is None or recipe is None or is_patched(self):
             return None
         if not isinstance(x, Tensor) or x.is_nested or x.dim() not in conversion["ranks"]:
             return None

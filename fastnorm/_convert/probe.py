@@ -95,9 +95,9 @@ class _Toy(nn.Module):
 
 
 def _outcome(module: nn.Module, inputs: Sequence[Tensor], call: Callable[..., Any]) -> list[Tensor]:
-    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs if tensor is not None]
     given = [leaf.clone() for leaf in leaves]
-    y = call(*given)
+    y = call(*given, *[None] * (len(inputs) - len(given)))
     sources = [*leaves, *module.parameters()]
     gradients = torch.autograd.grad(y, sources, _random(y.shape, 99), materialize_grads=True)
     return [y, *gradients, *given, *module.buffers()]
@@ -249,7 +249,7 @@ def block_matches(module: nn.Module, original: type, way: str) -> bool:
             block._modules[names[id(site.following[-1])]] = nn.LeakyReLU(0.1 * (index + 1))
         return block
 
-    inputs = converted._examples(_random((2, 4, 3, 3), 100))
+    inputs = converted._examples(module, _random((2, 4, 3, 3), 100))
     try:
         for options in itertools.product((True, False), repeat=2):
             theirs, ours = stand_in(original, *options), stand_in(converted, *options)

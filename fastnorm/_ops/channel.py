@@ -51,12 +51,18 @@ def channel_norm(
         return operands[0].to(dtype, copy=True)
     way = route(operands)
     if way is EAGER:
-        if needs_gradients(operands):
-            return _apply_eager(*operands, (norm, activation, dtype))
-        return run_forward(operands, norm, activation, dtype, False)[0]
+        return eager(operands, norm, activation, dtype)
     if way is TRACED:
         return _traced(operands, norm, activation, dtype)
     return plain(operands, norm, activation)
+
+
+def eager(
+    operands: Operands, norm: ChannelNorm, activation: Activation, dtype: torch.dtype
+) -> Tensor:
+    if needs_gradients(operands):
+        return _apply_eager(*operands, (norm, activation, dtype))
+    return run_forward(operands, norm, activation, dtype, False)[0]
 
 
 def masks(operands: Operands, activation: Activation) -> bool:

@@ -43,16 +43,22 @@ def layer_norm(
     options = (*norm[:3], *activation, norm.eps, dtype)
     way = route(operands)
     if way is EAGER:
-        if needs_gradients(operands):
-            results = _apply_eager(*operands, options)
-            return (results, None) if operands[5] is None else results
-        y, _, total = call(_forward, *operands, *options)
-    elif way is TRACED:
+        return eager(operands, options)
+    if way is TRACED:
         y, _, total = _traced_forward(*operands, *options)
     else:
         x, *parameters, residual = operands
         total = None if residual is None else (x + residual).contiguous()
         y = _plain((x if total is None else total, *parameters), options)
+    return y, total
+
+
+def eager(operands: Operands, options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+    """The options are the operator's."""
+    if needs_gradients(operands):
+        results = _apply_eager(*operands, options)
+        return (results, None) if operands[5] is None else results
+    y, _, total = call(_forward, *operands, *options)
     return y, total
 
 

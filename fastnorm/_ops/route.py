@@ -16,6 +16,8 @@ TRACED = "traced"
 # Plain PyTorch.
 REFERENCE = "reference"
 
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -49,6 +51,37 @@ def route(operands: Sequence[Any]) -> str:
         if tensor is not None and type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
             return REFERENCE
     return EAGER
+
+
+def is_ordinary(x: Any, weight: Any, bias: Any, dimension: int) -> bool:
+    """Whether these would pass every check and be routed to EAGER, with x's dtype as the result's.
+
+    It is the commonest call in as few steps as can be, since on a small tensor the checks take
+    longer than the kernel. `dimension` is x's that the parameters lie along.
+    """
+    if torch.compiler.is_compiling() or type(x) is not Tensor or type(weight) not in _ORDINARY:
+        return False
+    dtype, shape = weight.dtype, weight.shape
+    if bias is not None and not (
+        type(bias) in _ORDINARY and bias.dtype is dtype and bias.shape == shape
+    ):
+        return False
+    if x.is_cpu:
+        placed = weight.is_cpu and (bias is None or bias.is_cpu) and _native.cpu_problem is None
+    else:
+        device = x.device
+        placed = weight.device == device and (bias is None or bias.device == device)
+        placed = placed and not torch.is_autocast_enabled("cuda") and _native.has_kernels(device)
+    return (
+        placed
+        and x.dtype in _KERNEL_DTYPES
+        and (dtype is x.dtype or dtype is torch.float32)
+        and x.layout is torch.strided
+        and not x.is_nested
+        and x.dim() >= 2
+        and shape == (x.shape[dimension],)
+        and not (transformed() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    )
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

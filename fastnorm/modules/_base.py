@@ -4,7 +4,7 @@ kernels for TorchScript, `torch.fx` and exporters."""
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,11 @@ def is_unobserved(module: nn.Module) -> bool:
     )
 
 
+def is_patched(module: Any) -> bool:
+    """Whether the class that it was converted from has been given another `forward` since."""
+    return type(module)._original.forward is not type(module)._checked_forward
+
+
 class Norm(nn.Module):
     """A layer whose `forward` takes the fusion keywords of `fastnorm.functional`.
 
@@ -42,7 +47,9 @@ class Norm(nn.Module):
 
     # What `convert` noted, as a dict. It is stored in pickled models.
     _conversion = None
-    # How many trailing dimensions are normalized is only told apart from none, the channels.
+    if TYPE_CHECKING:  # see fastnorm/_convert/classes.py
+        _original: Any
+    # The last dimensions are normalized, not the channels.
     _over_rows = False
 
     # The keywords are not keyword-only, and two are loosely typed, for TorchScript's sake.
@@ -57,7 +64,9 @@ class Norm(nn.Module):
         out_dtype: Any = None,
     ) -> Tensor:
         if not torch.jit.is_scripting():
-            return self._run(input, Fusion(pre_bias, scale, shift, post_add, activation, out_dtype))
+            return Norm._run(
+                self, input, Fusion(pre_bias, scale, shift, post_add, activation, out_dtype)
+            )
         no_tensors = pre_bias is None and scale is None and shift is None and post_add is None
         if not no_tensors or isinstance(activation, str) or isinstance(out_dtype, (str, int)):
             raise RuntimeError("fastnorm: a call with fusion keywords can be traced, not scripted")
@@ -83,11 +92,19 @@ class Norm(nn.Module):
         return y
 
     def _run(self, input: Tensor, fusion: Fusion) -> Tensor:
+        if not isinstance(
+            self, Norm
+        ):  # it has been reverted under a wrapper that holds our forward
+            return type(self).forward(self, input)
         if isinstance(input, Proxy):
             return self._as_fx_node(input, fusion)
         conversion = self._conversion
         if conversion is not None and fusion.out_dtype is None:
             fusion = Fusion(*fusion[:5], conversion["out_dtype"])
+        if conversion is not None and is_patched(self):
+            return self._unfused(
+                functools.partial(type(self)._original.forward, self), input, fusion
+            )
         if recorded() or (not self._over_rows and _sharded.is_sharded(input)):
             return self._unfused(self._stock_forward, input, fusion)
         y = self._normalize(input, fusion)
@@ -107,7 +124,7 @@ class Norm(nn.Module):
         return y.to(_arguments.output_dtype(fusion.out_dtype, input, y.dtype))
 
     def _as_fx_node(self, input: Any, fusion: Fusion) -> Any:
-        """One node, as for stock's layers, which tracers know not to look into."""
+        """One node, where a tracer has come in although the layers are leaves (see _interop.py)."""
         tracer = input.tracer
         path = tracer.path_of_module(self) if hasattr(tracer, "path_of_module") else ""
         if not path:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastnorm import _activations
-from fastnorm.modules._base import Norm, borrowed
+from fastnorm.modules._base import Norm, borrowed, is_patched
 from fastnorm.modules._sites import Site, is_traced, may_pass_through
 
 
@@ -30,7 +30,7 @@ class Sequential(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return self._run(input)
+            return Sequential._run(self, input)
         return self._stock_forward(input)
 
     def _sites(self) -> dict[int, Site]:
@@ -41,6 +41,10 @@ class Sequential(nn.Sequential):
         return {i: Site(modules[i], following) for i, following in found if following}
 
     def _run(self, input: Any) -> Any:
+        if not isinstance(self, Sequential):  # see Norm._run
+            return type(self).forward(self, input)
+        if "_conversion" in self.__dict__ and is_patched(self):
+            return type(self)._original.forward(self, input)  # type: ignore[attr-defined]
         sites = {} if is_traced(input) else self._sites()
         done = 0
         for i, module in enumerate(self):

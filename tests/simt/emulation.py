@@ -46,7 +46,13 @@ class EmulatorError(RuntimeError):
 class Settings(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int)
-        for name in ("architecture", *Architecture._fields[1:], "registers", "sampled_blocks")
+        for name in (
+            "architecture",
+            *Architecture._fields[1:],
+            "registers",
+            "sampled_blocks",
+            "compiled_for",
+        )
     )
 
 
@@ -55,6 +61,8 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    cluster: int
+    copied_at_once: int  # the most bytes of asynchronous copies that a block had pending
 
 
 class _Traffic(NamedTuple):
@@ -144,13 +152,14 @@ def emulated_cuda(
     shared_bytes: int | None = None,
     registers: int = 255,
     sampled_blocks: int | None = None,
+    compiled_for: str | None = None,
 ) -> Iterator[Run]:
     """Within the block, CPU tensors go through the CUDA plan and kernels, backward too.
 
     `multiprocessors` and `shared_bytes` shrink the device, so that small tensors reach the paths of
     large ones. `registers` is what each thread is assumed to need. With `sampled_blocks` only that
     many blocks of each launch run: results are then meaningless and bytes are scaled estimates, but
-    any size is quick.
+    any size is quick. `compiled_for` is an older architecture whose PTX the device runs.
     """
     if architecture not in ARCHITECTURES:
         raise ValueError(f"unknown architecture {architecture!r}; known: {list(ARCHITECTURES)}")
@@ -163,6 +172,7 @@ def emulated_cuda(
             shared_bytes or device.shared_per_block,
             registers,
             -1 if sampled_blocks is None else sampled_blocks,
+            int((compiled_for or architecture)[3:]),
         )
     )
     native()

@@ -52,7 +52,7 @@ const char* objection(const cudaLaunchConfig_t& config, const Kernel& kernel, co
       (allowed == allowed_shared.end() ? kSharedWithoutOptIn : allowed->second)) {
     return "more dynamic shared memory than the kernel has opted in to";
   }
-  if (config.numAttrs > 0 && device.architecture < 90) return "clusters need sm_90";
+  if (config.numAttrs > 0 && device.compiled_for < 90) return "clusters need sm_90";
   if (cluster.x == 0 || cluster.x > kMostClusterBlocks) return "a cluster has 1 to 8 blocks";
   if (cluster.y != 1 || cluster.z != 1) return "only clusters along x are emulated";
   if (grid.x % cluster.x != 0) return "the grid is not made of whole clusters";
@@ -114,7 +114,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const Kernel& kernel) {
   machine.block_threads = block.x * block.y * block.z;
   machine.cluster_blocks = cluster.x;
   machine.launch_time = ++machine.clock;
-  machine.launches.push_back({name, blocks, machine.block_threads, machine.shared_bytes});
+  machine.launches.push_back(
+      {name, blocks, machine.block_threads, machine.shared_bytes, machine.cluster_blocks, 0});
 
   for (const Sample& sample : clusters_to_run(blocks / cluster.x)) {
     machine.traffic_scale = sample.stands_for;
@@ -140,7 +141,15 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
     case cudaDevAttrMaxSharedMemoryPerBlockOptin:
       *value = device.shared_per_block;
       break;
+    case cudaDevAttrClusterLaunch:
+      *value = device.architecture >= 90;
+      break;
   }
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
+  attributes->ptxVersion = simt::machine.settings.compiled_for;
   return cudaSuccess;
 }
 

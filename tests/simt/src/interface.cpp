@@ -32,7 +32,8 @@ const char* simt_report() {
   out << R"({"launches": [)";
   for (const simt::LaunchRecord& launch : simt::machine.launches) {
     out << std::exchange(separator, ",") << "[\"" << launch.name << "\"," << launch.blocks << ','
-        << launch.threads << ',' << launch.shared_bytes << ']';
+        << launch.threads << ',' << launch.shared_bytes << ',' << launch.cluster << ','
+        << launch.copied_at_once << ']';
   }
   separator = "";
   out << R"(], "buffers": [)";

@@ -31,6 +31,7 @@ struct Settings {
   int shared_per_block;
   int registers_per_thread;
   int sampled_blocks;  // run only this many blocks of a launch and scale the counts; -1 for all
+  int compiled_for;    // an architecture, up to the device's
 };
 
 // The last write and read of two bytes, the smallest element, or of one byte of a mask.
@@ -90,6 +91,8 @@ struct Thread {
   uint32_t received;
   std::vector<Copy> copies;
   size_t committed_batches;
+  size_t pending_bytes;
+  size_t most_pending_bytes;
 };
 
 struct Block {
@@ -103,6 +106,8 @@ struct LaunchRecord {
   int64_t blocks;
   int threads;
   size_t shared_bytes;
+  int cluster;
+  size_t copied_at_once;  // the most bytes of asynchronous copies that a block had pending
 };
 
 struct Machine {

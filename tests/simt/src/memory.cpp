@@ -214,6 +214,8 @@ void __pipeline_memcpy_async(void* shared, const void* global, size_t bytes) {
   check(reinterpret_cast<uintptr_t>(global), bytes, false, __builtin_return_address(0));
   const Paused paused;
   paused.thread.copies.push_back({shared, global, bytes, paused.thread.committed_batches});
+  Thread& thread = paused.thread;
+  thread.most_pending_bytes = std::max(thread.most_pending_bytes, thread.pending_bytes += bytes);
 }
 
 void __pipeline_commit() { ++simt::machine.running->committed_batches; }
@@ -227,6 +229,7 @@ void __pipeline_wait_prior(size_t newest_batches) {
     if (copy.batch + newest_batches >= thread.committed_batches) break;
     check(reinterpret_cast<uintptr_t>(copy.to), copy.bytes, true, nullptr);
     memcpy(copy.to, copy.from, copy.bytes);
+    thread.pending_bytes -= copy.bytes;
   }
   const Paused paused;
   thread.copies.erase(thread.copies.begin(), thread.copies.begin() + landed);

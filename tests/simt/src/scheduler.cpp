@@ -160,7 +160,7 @@ void start_threads(const dim3& first_block) {
       thread.index = {i % size.x, i / size.x % size.y, i / size.x / size.y};
       thread.state = State::ready;
       thread.copies.clear();
-      thread.committed_batches = 0;
+      thread.committed_batches = thread.pending_bytes = thread.most_pending_bytes = 0;
       thread.stack = stacks.as<char>() + id * kStackPitch;
       thread.fiber.start(thread.stack, thread_main);
     }
@@ -183,6 +183,9 @@ bool run_cluster(const dim3& first_block) {
     for (Block& block : machine.blocks) block.barrier_time = machine.clock;
     release(threads, count);
   }
+  size_t pending = 0, &most = machine.launches.back().copied_at_once;
+  for (int i = 0; i < count; ++i) pending += threads[i].most_pending_bytes;
+  most = std::max(most, pending / machine.cluster_blocks);
   for (int rank = 0; rank < machine.cluster_blocks; ++rank) {
     if (machine.blocks[rank].remote_access_time >= machine.cluster_barrier_time) {
       return fail(threads[rank * machine.block_threads],

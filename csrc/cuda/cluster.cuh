@@ -1,0 +1,44 @@
+// Blocks that share one statistic merge their partial results through each other's shared memory.
+// The plan asks for a cluster only if the kernels were compiled for sm_90 or later.
+#pragma once
+
+#include "cuda/memory.cuh"
+
+#if !defined(__CUDACC__) || __CUDA_ARCH__ >= 900
+#include <cooperative_groups.h>
+#define FASTNORM_HAS_CLUSTERS 1
+#else
+#define FASTNORM_HAS_CLUSTERS 0
+#endif
+
+namespace fastnorm::cuda {
+
+// A barrier for all threads of the cluster. A block's shared memory may be read after one, and the
+// block must not exit before the next.
+FASTNORM_DEVICE void sync_cluster() {
+#if FASTNORM_HAS_CLUSTERS
+  cooperative_groups::this_cluster().sync();
+#endif
+}
+
+// Merges what each block has at this place. All get the same bits.
+template <class T>
+FASTNORM_DEVICE T merge_blocks(T* own, int blocks) {
+  T merged = {};
+#if FASTNORM_HAS_CLUSTERS
+  constexpr int kBatch = 4;
+#pragma unroll 1
+  for (int first = 0; first < blocks; first += kBatch) {
+    T batch[kBatch] = {};
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + b >= blocks) break;
+      batch[b] = load_record(cooperative_groups::this_cluster().map_shared_rank(own, first + b));
+    }
+    merged = merge(merged, merge(merge(batch[0], batch[1]), merge(batch[2], batch[3])));
+  }
+#endif
+  return merged;
+}
+
+}  // namespace fastnorm::cuda
