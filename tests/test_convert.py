@@ -415,4 +415,7 @@ def test_a_pretrained_model_gives_the_same_predictions(name):
         found = tensor_of(fastnorm.convert(model)(x))
     assert "left" not in fastnorm.explain(model)
     assert_alike([found], [expected], 1e-4)
-    assert torch.equal(found.argmax(-1), expected.argmax(-1))
+    best, second = expected.topk(2).values.unbind(-1)
+    decided = best - second > 1e-4 * expected.abs().max()  # a tie may go either way
+    assert decided.float().mean() > 0.9
+    assert torch.equal(found.argmax(-1)[decided], expected.argmax(-1)[decided])

@@ -49,9 +49,9 @@ class Planner {
   // clusters are placed whole, some occupancy.
   bool read_once() {
     for (int concessions = 0; concessions < 3; ++concessions) {
-      narrow_ = concessions > 0;
       crowded_ = concessions > 1;
       for (cluster_ = 1; cluster_ <= device_.cluster_blocks; cluster_ *= 2) {
+        narrow_ = concessions > 0 || (small_ && cluster_ == 1);  // there latency counts, not lines
         if (problem_.layout == Layout::planar ? planar_read_once() : interleaved_read_once())
           return true;
       }
