@@ -12,7 +12,7 @@ namespace {
 
 // A tile shares L2 with the next one and with its result, but its runs must be long enough to be
 // read at speed, and its per-position arrays short enough for L1.
-constexpr int64_t kTileBytes = 192 * 1024;
+int64_t tile_bytes() { return l2_bytes() * 3 / 16; }
 constexpr int64_t kLeastPositions = 256;
 constexpr int64_t kMostPositions = 1024;
 
@@ -26,7 +26,7 @@ class Tiles {
  public:
   Tiles(const LayerProblem& problem, int64_t read_bytes, int threads) : problem_(problem) {
     const int64_t most =
-        std::clamp(kTileBytes / (problem.width * read_bytes), kLeastPositions, kMostPositions);
+        std::clamp(tile_bytes() / (problem.width * read_bytes), kLeastPositions, kMostPositions);
     const int64_t wanted = ceil_div(workers_for(problem.elements(), threads), problem.outer);
     const int64_t count = round_up(ceil_div(problem.inner, most), wanted);
     positions_ = round_up(ceil_div(problem.inner, count), kLanes);

@@ -14,7 +14,7 @@ constexpr int64_t kTileBytes = 16 * 1024;
 constexpr int64_t kLeastRunBytes = 4096;
 
 // A tile up to this size shares L2 with the next one and with its own output.
-constexpr int64_t kPrefetchedTileBytes = 256 * 1024;
+int64_t prefetched_tile_bytes() { return l2_bytes() / 4; }
 
 // When a thread touches no more than this, much of it is in L2 already, and prefetching a tile that
 // overflows L1 only moves it once more.
@@ -29,7 +29,7 @@ int64_t strip_statistics(const ChannelProblem& problem, int64_t statistic_bytes,
   if (problem.sets() * problem.slot_elements() < 4 * workers) return ceil_div(groups, workers);
   const int64_t run_bytes = problem.group_channels() * size_of(problem.input);
   const int64_t whole_lines = kLineBytes / std::gcd(run_bytes, kLineBytes);
-  const int64_t fitting = kPrefetchedTileBytes / statistic_bytes / whole_lines * whole_lines;
+  const int64_t fitting = prefetched_tile_bytes() / statistic_bytes / whole_lines * whole_lines;
   if (fitting * run_bytes < kLeastStripBytes || fitting >= groups) return groups;
   return round_up(ceil_div(groups, ceil_div(groups, fitting)), whole_lines);
 }
@@ -69,7 +69,7 @@ Schedule::Schedule(const ChannelProblem& problem, Direction direction, bool redu
                                                                            : Cut::positions;
     }
   } else if (reduces && tile_statistics_ * statistic_bytes <=
-                            (far_ || !planar ? kPrefetchedTileBytes : kTileBytes)) {
+                            (far_ || !planar ? prefetched_tile_bytes() : kTileBytes)) {
     const bool whole_sets = !planar && tiles_per_span_ == 1;
     ahead_ = whole_sets ? problem.channels * problem.slot_elements() : tile_statistics_ * run;
   }

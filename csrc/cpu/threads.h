@@ -37,6 +37,17 @@ inline bool balanced(int64_t pieces, int64_t workers) {
   return round_up(pieces, workers) * 5 <= pieces * 6;
 }
 
+inline int64_t l2_bytes() {
+  static const int64_t bytes = [] {
+    int64_t reported = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return reported > 0 ? std::clamp<int64_t>(reported, 256 << 10, 1 << 20) : 1 << 20;
+  }();
+  return bytes;
+}
+
 // Whether a call that touches this much memory will have pushed its own result out of the caches.
 // Storing past them then saves reading each line before it is overwritten.
 inline bool worth_streaming(int64_t bytes) {
