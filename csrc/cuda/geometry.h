@@ -13,7 +13,7 @@ constexpr int kBlockThreads = 256;
 // The shared memory that any block on any device can have.
 constexpr int kSharedWithoutOptIn = 48 * 1024;
 
-// The largest cluster that every GPU with clusters can run.
+// The largest cluster that needs no opt-in.
 constexpr int kMostClusterBlocks = 8;
 
 // The widest global access.

@@ -20,9 +20,8 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
-// Whether the code that this device runs was compiled with clusters. A newer GPU may be running an
-// older architecture's PTX.
-bool has_clusters(int device);
+// The most blocks that a cluster of our kernels can have on the current device; 1 if it has none.
+int cluster_blocks(int device, int shared_per_block);
 
 class Launcher {
  public:
@@ -36,7 +35,7 @@ class Launcher {
     // See cuda_plan in fastnorm/_native.py.
     const char* const asked = std::getenv("_FASTNORM_CUDA_PLAN");
     device_.always_splits = asked && std::strcmp(asked, "split") == 0;
-    device_.cluster_blocks = !asked && has_clusters(runtime.device()) ? kMostClusterBlocks : 1;
+    device_.cluster_blocks = asked ? 1 : cluster_blocks(runtime.device(), device_.shared_per_block);
   }
 
   const Device& device() const { return device_; }

@@ -139,6 +139,8 @@ cudaError_t allow_shared(const void* function, int bytes);
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)());
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, void (*kernel)(),
+                                                 const cudaLaunchConfig_t* config);
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t error);
 

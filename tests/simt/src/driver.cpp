@@ -153,6 +153,12 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
   return cudaSuccess;
 }
 
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, void (*)(),
+                                                 const cudaLaunchConfig_t*) {
+  *blocks = simt::kMostClusterBlocks;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 const char* cudaGetErrorString(cudaError_t) { return simt::machine.error.c_str(); }
