@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import site
-import sys
 import venv
 
 import pytest
@@ -30,7 +29,12 @@ def checkout(tmp_path):
     return shutil.copytree(ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(*generated))
 
 
-def test_pip_installs_a_package_that_trains_outside_the_checkout(checkout, tmp_path):
+def test_pip_installs_a_package_and_a_rehearsal_of_qualify_runs_every_stage(checkout, tmp_path):
+    # One test, so that the kernels are compiled once.
+    rehearse_qualify(install_and_train_elsewhere(checkout, tmp_path), checkout, tmp_path)
+
+
+def install_and_train_elsewhere(checkout, tmp_path):
     # A new environment that sees this one's torch, as if it had been installed there.
     environment = tmp_path / "environment"
     venv.create(environment, with_pip=True)
@@ -42,11 +46,14 @@ def test_pip_installs_a_package_that_trains_outside_the_checkout(checkout, tmp_p
     assert "Collecting torch" not in log
     script = shutil.copy(checkout / "tests" / "training.py", tmp_path)
     assert str(packages) in run(python, script, cwd=tmp_path)
+    backends = "import torch; print(torch.compiler.list_backends())"
+    assert "fastnorm" in run(python, "-c", backends, cwd=tmp_path)
     assert "FASTNORM_BUILD_CUDA=0 was set" in run(python, "-m", "fastnorm", cwd=tmp_path)
 
     # In the checkout its own sources come first, and find the installed libraries.
     tiny = ["--device", "cpu", "--shape", "2x8x4", "--rounds", "1"]
     assert "speed-up over stock" in run(python, "-m", "bench", *tiny, cwd=checkout)
+    return python
 
 
 def script(path, text):
@@ -55,15 +62,15 @@ def script(path, text):
     path.chmod(0o755)
 
 
-def test_a_rehearsal_of_qualify_runs_every_stage(checkout, tmp_path):
+def rehearse_qualify(python, checkout, tmp_path):
     # The emulator is borrowed, since it would take minutes to build again.
-    # The real sanitizer needs a GPU. This one runs what follows its own six arguments.
     (checkout / "tests" / "simt" / "build.py").write_text(
         f"def build():\n    return {str(build())!r}\n"
     )
+    # The real sanitizer needs a GPU. This one runs what follows its own six arguments.
     script(tmp_path / "bin" / "compute-sanitizer", 'shift 6; exec "$@"')
     out = tmp_path / "results"
-    make = ["make", "qualify", f"PYTHON={sys.executable}", f"OUT={out}"]
+    make = ["make", "qualify", f"PYTHON={python}", f"OUT={out}"]
     path = f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"
     run(
         *make,
@@ -74,16 +81,7 @@ def test_a_rehearsal_of_qualify_runs_every_stage(checkout, tmp_path):
         **QUICK_BUILD,
     )
     stages = json.loads((out / "qualify.json").read_text())["stages"]
-    assert list(stages) == [
-        "build",
-        "check",
-        "tests",
-        "memcheck",
-        "racecheck",
-        "bench",
-        "tune",
-        "compile",
-    ]
+    assert " ".join(stages) == "build check tests memcheck racecheck bench tune compile"
     assert (out / "qualify.log").read_text().count("cases match float64") == 3
     assert json.loads((out / "bench.json").read_text())["results"]
     assert (

@@ -134,9 +134,7 @@ class DiffusersResnetBlock(Block):
     def _fused(self: Any, x: Tensor, temb: Any = None) -> Tensor:
         first, second = self._sites().values()
         y = first.run(x)
-        if (
-            self.upsample is not None and y.shape[0] >= 64
-        ):  # as diffusers does, for upsampling's sake
+        if self.upsample is not None and y.shape[0] >= 64:  # as diffusers does
             x, y = x.contiguous(), y.contiguous()
         resample = self.downsample if self.upsample is None else self.upsample
         if resample is not None:

@@ -92,9 +92,7 @@ class Norm(nn.Module):
         return y
 
     def _run(self, input: Tensor, fusion: Fusion) -> Tensor:
-        if not isinstance(
-            self, Norm
-        ):  # it has been reverted under a wrapper that holds our forward
+        if not isinstance(self, Norm):  # reverted, under a wrapper that holds our forward
             return type(self).forward(self, input)
         if isinstance(input, Proxy):
             return self._as_fx_node(input, fusion)
